@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.18...4.1)
+project(shmloader LANGUAGES CXX)
+
+option(SHMLOADER_WERROR "Treat compiler warnings as errors" OFF)
+option(SHMLOADER_TESTS "Build the C++ tests in place of the Python module" OFF)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "shmloader runs on Linux only")
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion)
+if(SHMLOADER_WERROR)
+  add_compile_options(-Werror)
+endif()
+
+find_package(Threads REQUIRED)
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*.cpp)
+add_library(core STATIC ${core_sources})
+target_include_directories(core PUBLIC csrc)
+target_link_libraries(core PUBLIC Threads::Threads)
+
+if(SHMLOADER_TESTS)
+  enable_testing()
+  add_subdirectory(csrc/tests)
+else()
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 3.0 CONFIG REQUIRED)
+  file(GLOB python_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
+  pybind11_add_module(_core ${python_sources})
+  target_link_libraries(_core PRIVATE core)
+  install(TARGETS _core DESTINATION shmloader)
+endif()

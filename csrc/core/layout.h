@@ -1,0 +1,96 @@
+// What lies where in a worker's segment. Private to one build, and never stored.
+//
+//   0          sizeof(Header)                        control_bytes               file size
+//   | Header   | task ring       | result ring       | arena blocks, page-aligned ... |
+//
+// Both sides are told control_bytes. Neither takes the geometry from the segment itself.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <span>
+#include <stdexcept>
+
+#include "core/bytes.h"
+
+namespace shmloader {
+
+// Two 64-byte lines, as x86 prefetches them in pairs. One line on some Arm cores.
+inline constexpr std::size_t kLine = 128;
+
+static_assert(std::atomic<std::uint64_t>::is_always_lock_free,
+              "an atomic with a hidden lock cannot be shared between processes");
+
+struct RingControl {
+  alignas(kLine) std::atomic<std::uint64_t> written;   // Only grows. Stored by the writer.
+  alignas(kLine) std::atomic<std::uint64_t> consumed;  // Only grows. Stored by the reader.
+  alignas(kLine) std::atomic<std::uint32_t> reader_asleep;
+  alignas(kLine) std::atomic<std::uint32_t> writer_asleep;
+};
+
+// Bits that the trainer sets for the worker. They are flags and not messages, so that they arrive
+// however full the task ring is.
+enum Order : std::uint32_t {
+  kFinish = 1,     // No more tasks will come.
+  kStop = 2,       // Nobody will read results any more.
+  kTerminate = 4,  // The next SIGTERM is the trainer's own.
+};
+
+enum class Phase : std::uint32_t { kStartUp, kIdle, kLoading, kSending };
+inline constexpr std::size_t kPhases = 4;
+
+// Written by the worker and read for reports. No data depends on it.
+struct Status {
+  std::atomic<std::uint32_t> phase;
+  std::atomic<std::uint64_t> tasks_taken;
+  std::array<std::atomic<std::uint64_t>, kPhases> nanoseconds;
+  std::atomic<std::uint64_t> peak_bytes;
+  std::atomic<std::uint32_t> shortage_length;  // Stored once, after `shortage`.
+  std::array<char, 400> shortage;              // Why the arena could not grow.
+};
+
+// A slot numbers one block of the arena, for as long as it is allocated.
+using Slot = std::uint32_t;
+inline constexpr Slot kSlots = 32768;
+inline constexpr Slot kNoSlot = ~Slot{0};
+
+// A fresh file is all zeros, which is the initial state of every field.
+struct Header {
+  RingControl tasks;
+  RingControl results;
+  alignas(kLine) std::atomic<std::uint32_t> orders;
+  alignas(kLine) Status status;
+  // A bit for each slot: set by whoever is done with the block, cleared by the worker's arena.
+  alignas(kLine) std::array<std::atomic<std::uint64_t>, kSlots / 64> released;
+
+  void release(Slot slot) {
+    // Release: our last access to the block precedes its reuse. Pairs with Arena::collect.
+    released[slot / 64].fetch_or(std::uint64_t{1} << (slot % 64), std::memory_order_release);
+  }
+};
+
+inline constexpr std::size_t kMinControlBytes = 8 * KiB;
+static_assert(sizeof(Header) + KiB <= kMinControlBytes);
+
+// The part of a mapped segment that precedes the arena.
+class Control {
+ public:
+  explicit Control(std::span<std::byte> memory) : memory_(memory) {
+    if (memory.size() < kMinControlBytes || memory.size() % page_size() != 0) {
+      throw std::invalid_argument("control_bytes must be whole pages, and 8 KiB or more");
+    }
+  }
+
+  Header& header() const { return *reinterpret_cast<Header*>(memory_.data()); }
+  std::span<std::byte> task_ring() const { return rings().first(task_bytes()); }
+  std::span<std::byte> result_ring() const { return rings().subspan(task_bytes()); }
+
+ private:
+  std::span<std::byte> rings() const { return memory_.subspan(sizeof(Header)); }
+  std::size_t task_bytes() const { return round_up(rings().size() / 4, kLine); }
+
+  std::span<std::byte> memory_;
+};
+
+}  // namespace shmloader

@@ -1,0 +1,51 @@
+// A batch as the parts of a message. Part 0, the head, describes it and holds what is small:
+//
+//   | HeadRecord | RegionRecord x regions | (ViewRecord, shape, strides) x views | skeleton |
+//   | the bytes of each small region |
+//
+// Each large region is a further part. The skeleton, and each view's tag, mean nothing here.
+#pragma once
+
+#include <optional>
+
+#include "core/views.h"
+#include "core/worker_end.h"
+
+namespace shmloader {
+
+// Smaller regions travel in the head and arrive in private memory, so a kept label pins no block.
+inline constexpr std::size_t kInlineBytes = 16 * KiB;
+
+struct Label {
+  static constexpr std::int64_t kNoTicket = -1;
+  std::int64_t ticket = kNoTicket;  // The task answered. Readable even if the skeleton is not.
+  bool is_batch = false;            // As opposed to an error, or the loader's own bookkeeping.
+};
+
+struct Parcel {
+  Label label;
+  std::vector<std::span<const std::byte>> skeleton;
+  std::vector<View> views;
+};
+
+// Copies the parcel's bytes out of the dataset's memory, except for regions that lie in `end`'s
+// arena already or find no room there. The latter are streamed from where they are, and hold
+// `sources` until then.
+std::vector<Outgoing> pack(Parcel& parcel, WorkerEnd& end, const std::shared_ptr<void>& sources);
+// Copies everything into the head.
+Bytes pack_flat(Parcel& parcel);
+
+struct Unpacked {
+  Label label;
+  std::span<const std::byte> skeleton;  // In the message.
+  std::vector<View> views;              // Each checked to lie within its region.
+  std::vector<Bytes> regions;
+};
+
+// Throws CorruptSegment unless every count, length and offset holds.
+Unpacked unpack(const Message& message);
+
+// The slowest way that any of a batch's regions took. With no large region, that is a copy.
+Route route_of(const Message& message);
+
+}  // namespace shmloader

@@ -1,0 +1,85 @@
+// The worker's side of a segment: it reads tasks, allocates blocks and writes results.
+// Not thread-safe, except for wait(). The leases that it gives out are.
+#pragma once
+
+#include <chrono>
+#include <functional>
+
+#include "core/arena.h"
+#include "core/lease.h"
+#include "core/message.h"
+
+namespace shmloader {
+
+// One part of a result, before it is sent.
+struct Outgoing {
+  Bytes bytes;
+  std::shared_ptr<Lease> block;  // The arena block that holds the bytes, if any. It owns them.
+  Route route;
+};
+
+class WorkerEnd {
+ public:
+  // Returns why the host cannot spare so many more bytes, or "" if it can. It may call back in.
+  using Budget = std::function<std::string(std::size_t)>;
+
+  // With no budget, the arena is what the file holds now and never grows.
+  WorkerEnd(Segment segment, std::size_t control_bytes, Doorbell own_bell, Doorbell trainer_bell,
+            Budget budget);
+
+  // Returns null if there is no room. Never waits.
+  std::shared_ptr<Lease> allocate(std::size_t size);
+  // The block from allocate() that holds all of `bytes`, if any.
+  std::shared_ptr<Lease> block_holding(std::span<const std::byte> bytes) const;
+
+  // Queues a result. A block goes to the trainer as it is only if nothing else in the worker
+  // refers to it; otherwise its bytes are copied. So no block is ever open to both sides.
+  void post(std::vector<Outgoing> parts);
+  // Returns true once all that was posted is in the ring; if not, wait() and call again.
+  bool pump() { return results_.pump(); }
+
+  // Returns nothing if no whole task is there yet; then wait() if arm() says so, and call again.
+  std::optional<Message> next_task();
+  bool arm() { return tasks_.ring().arm(); }
+  void wait(int timeout_ms) const { own_bell_.wait(timeout_ms); }
+
+  bool ordered(Order order) const {
+    return (header().orders.load(std::memory_order_acquire) & order) != 0;
+  }
+  // Acts as if the trainer had ordered a stop. Safe on any thread.
+  void stop() const;
+  void enter(Phase phase);
+  // Whether this object is a forked child's copy, which must not be used.
+  bool inherited() const { return owner_ != this_process(); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  Header& header() const { return control_.header(); }
+  bool grow(std::size_t size);
+  void note_shortage(const std::string& reason);
+  Part hand_over(Outgoing part);
+
+  pid_t owner_ = this_process();
+  Segment segment_;
+  std::shared_ptr<Mapping> control_mapping_;
+  Control control_;
+  Doorbell own_bell_;
+  Doorbell trainer_bell_;
+  MessageReader tasks_;
+  MessageWriter results_;
+
+  Budget budget_;
+  Arena arena_;
+  std::shared_ptr<Ledger> ledger_;
+  std::shared_ptr<Mapping> mapping_;  // Covers the arena. Leases keep earlier, shorter ones alive.
+  std::size_t prefaulted_;            // In mapping_, up to this offset.
+  std::size_t refused_step_ = 0;
+  Clock::time_point retry_at_;
+
+  std::uint64_t tasks_taken_ = 0;
+  Phase phase_ = Phase::kStartUp;
+  Clock::time_point phase_start_ = Clock::now();
+};
+
+}  // namespace shmloader
