@@ -108,7 +108,8 @@ void before_fork() {
 
 void after_fork_in_parent() {
   Registry& r = registry();
-  if (!r.witnesses.empty() && r.witnesses.back().fork() == r.forks.load(std::memory_order_relaxed)) {
+  if (!r.witnesses.empty() &&
+      r.witnesses.back().fork() == r.forks.load(std::memory_order_relaxed)) {
     r.witnesses.back().drop_childs_half();
   }
   r.mutex.unlock();

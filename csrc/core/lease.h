@@ -49,8 +49,8 @@ class Ledger : public std::enable_shared_from_this<Ledger> {
   void forget(std::size_t offset);
 
   mutable std::mutex mutex_;
-  std::shared_ptr<Mapping> control_;      // Null once closed.
-  std::map<std::size_t, Entry> entries_;  // By offset.
+  std::shared_ptr<Mapping> control_;              // Null once closed.
+  std::map<std::size_t, Entry> entries_;          // By offset.
   std::vector<std::weak_ptr<Mapping>> mappings_;  // Those that entries may lie in.
   std::atomic<std::size_t> held_bytes_{0};
 };

@@ -87,9 +87,8 @@ class Planner {
         send_elements(i, !views_[i].c_contiguous());
       }
     }
-    std::ranges::sort(order, {}, [&](std::size_t i) {
-      return std::pair(views_[i].storage, views_[i].data);
-    });
+    std::ranges::sort(order, {},
+                      [&](std::size_t i) { return std::pair(views_[i].storage, views_[i].data); });
     for (auto first = order.begin(); first != order.end();) {
       const auto last = std::find_if(first, order.end(), [&](std::size_t i) {
         return views_[i].storage != views_[*first].storage;
@@ -110,7 +109,8 @@ class Planner {
         clusters_.push_back({members.subspan(at, 1), view.data, end});
       } else {
         Cluster& last = clusters_.back();
-        last = {{last.members.data(), last.members.size() + 1}, last.begin, std::max(last.end, end)};
+        last = {
+            {last.members.data(), last.members.size() + 1}, last.begin, std::max(last.end, end)};
       }
     }
     const Cluster whole{members, clusters_.front().begin, clusters_.back().end};
@@ -132,8 +132,9 @@ class Planner {
 
   bool can_compact(const Cluster& cluster) const {
     return mostly_gaps(wanted(cluster), cluster.size()) &&
-           std::ranges::all_of(cluster.members,
-                               [&](std::size_t i) { return free_of_overlap(views_[i].without_broadcast()); }) &&
+           std::ranges::all_of(
+               cluster.members,
+               [&](std::size_t i) { return free_of_overlap(views_[i].without_broadcast()); }) &&
            (cluster.members.size() == 1 || in_separate_lanes(views_, cluster));
   }
 

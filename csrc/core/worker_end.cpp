@@ -92,8 +92,8 @@ void WorkerEnd::post(std::vector<Outgoing> parts) {
 
 Part WorkerEnd::hand_over(Outgoing part) {
   if (!part.block) return Part::streamed(std::move(part.bytes));
-  const bool ours_alone = part.block.use_count() == 1 &&
-                          !(part.route == Route::kInPlace && part.block->seen_by_fork());
+  const bool ours_alone =
+      part.block.use_count() == 1 && !(part.route == Route::kInPlace && part.block->seen_by_fork());
   if (!ours_alone) {
     std::shared_ptr<Lease> copy = allocate(part.bytes.size);
     if (!copy) return Part::streamed({part.bytes.data, part.bytes.size, std::move(part.block)});

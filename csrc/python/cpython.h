@@ -1,0 +1,80 @@
+// Small bridges to the CPython API that pybind11 lacks, or has only in a slower form.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <exception>
+#include <optional>
+
+namespace shmloader {
+
+namespace py = pybind11;
+
+// Takes a new reference from the C API, where null means that an exception is set.
+inline py::object checked(PyObject* result) {
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+inline py::handle interned(const char* text) {
+  return checked(PyUnicode_InternFromString(text)).release();
+}
+
+inline py::object attribute(py::handle object, py::handle name) {
+  return checked(PyObject_GetAttr(object.ptr(), name.ptr()));
+}
+
+template <class... Args>
+py::object call_method(py::handle object, py::handle name, const Args&... args) {
+  PyObject* stack[] = {object.ptr(), args.ptr()...};
+  return checked(PyObject_VectorcallMethod(name.ptr(), stack, std::size(stack), nullptr));
+}
+
+// function(argument, **{keyword[0]: value})
+inline py::object call_with_keyword(py::handle function, py::handle argument, py::handle keyword,
+                                    py::handle value) {
+  PyObject* stack[] = {argument.ptr(), value.ptr()};
+  return checked(PyObject_Vectorcall(function.ptr(), stack, 1, keyword.ptr()));
+}
+
+// Runs `sleep` without the GIL, then lets Python's signal handlers run, and raise.
+template <class Sleep>
+void sleep_without_gil(Sleep sleep) {
+  std::exception_ptr error;
+  PyThreadState* const state = PyEval_SaveThread();
+  try {
+    sleep();
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  try {
+    PyEval_RestoreThread(state);
+  } catch (...) {
+    // Before 3.14, an exiting interpreter ends daemon threads here with pthread_exit. Unwinding
+    // further would drop references without the GIL.
+    for (;;) ::pause();
+  }
+  if (error) std::rethrow_exception(error);
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+class Deadline {
+ public:
+  explicit Deadline(std::optional<double> seconds) : seconds_(seconds) {}
+
+  // Milliseconds for the next sleep: 0 once the time is up, -1 if it never is.
+  int remaining_ms() const {
+    if (!seconds_) return -1;
+    const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start_;
+    const double left = *seconds_ - spent.count();
+    return left > 0 ? static_cast<int>(std::min(left, 3600.0) * 1000) + 1 : 0;
+  }
+
+ private:
+  std::optional<double> seconds_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+}  // namespace shmloader

@@ -1,0 +1,23 @@
+// Plain tensors and NumPy arrays, to and from views. torch is reached through its Python API
+// alone, so one build serves every version of it.
+#pragma once
+
+#include "core/parcel.h"
+#include "python/cpython.h"
+
+namespace shmloader {
+
+// Must precede all else here. A dtype travels as its position in `dtypes`.
+void bind_torch(const py::list& dtypes);
+
+// Returns nothing unless `object` is an exact Tensor or ndarray that its bytes, dtype, shape and
+// strides describe in full. Sets `owner` to the object that keeps the bytes where they are.
+std::optional<View> describe_leaf(py::handle object, py::object& owner);
+
+// A tensor or array for each view.
+py::list build_leaves(Unpacked& parcel);
+
+// A contiguous tensor over all of `bytes`.
+py::object tensor_over(Bytes bytes, py::handle dtype, const std::vector<std::int64_t>& shape);
+
+}  // namespace shmloader

@@ -1,0 +1,67 @@
+// TrainerEnds for Python. The GIL is their lock: with pin_memory, one thread sends and another
+// receives. It is given up only to sleep or to decode, and neither touches a TrainerEnd.
+#pragma once
+
+#include "core/trainer_end.h"
+#include "python/codec.h"
+
+namespace shmloader {
+
+struct Received {
+  std::array<std::uint64_t, 3> batches{};  // By Route.
+  std::uint64_t bytes = 0;
+};
+
+// Once it is closed, and in a forked child, it ignores whatever it is told to do.
+class TrainerLink {
+ public:
+  explicit TrainerLink(std::unique_ptr<TrainerEnd> end) : end_(std::move(end)) {}
+
+  // Returns false, having sent nothing, unless `task` is plain.
+  bool send_plain(py::handle task);
+  void send(Draft& draft);
+  void order(Order order);
+  void close();
+
+  TrainerEnd* end() const { return end_ && !end_->inherited() ? end_.get() : nullptr; }
+  WorkerStatus status() const { return end() ? end()->status() : last_status_; }
+  const Received& received() const { return received_; }
+  bool drained() const { return end() && !pending_ && end()->drained(); }
+
+ private:
+  friend class Inbox;
+
+  std::unique_ptr<TrainerEnd> end_;
+  // Stays until it is decoded, so that a KeyboardInterrupt meanwhile does not lose it.
+  std::optional<Message> pending_;
+  Received received_;
+  WorkerStatus last_status_;
+};
+
+// The results of all the workers of one iterator.
+class Inbox {
+ public:
+  // Raises DecodeError(position of the link, ticket) from the cause if an item cannot be rebuilt.
+  // Returns None at the timeout, or after interrupt().
+  py::object receive(std::optional<double> timeout);
+  void interrupt();
+
+  void add(std::shared_ptr<TrainerLink> link) { links_.push_back(std::move(link)); }
+  const std::shared_ptr<Doorbell>& bell() const { return bell_; }
+  // Whether a batch was streamed since the last call.
+  bool take_streamed() { return std::exchange(streamed_, false); }
+
+  static inline py::handle decode_error;
+
+ private:
+  std::optional<std::size_t> poll();
+  py::object take(std::size_t position);
+
+  std::shared_ptr<Doorbell> bell_ = std::make_shared<Doorbell>();
+  std::vector<std::shared_ptr<TrainerLink>> links_;
+  std::size_t next_ = 0;
+  bool interrupted_ = false;
+  bool streamed_ = false;
+};
+
+}  // namespace shmloader

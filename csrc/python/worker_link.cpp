@@ -1,0 +1,81 @@
+#include "python/worker_link.h"
+
+#include "python/leaves.h"
+
+namespace shmloader {
+
+void WorkerLink::check_owner() const {
+  // As when a dataset forks, and the child returns into the worker loop.
+  if (end_->inherited()) throw std::runtime_error("a process forked by a worker cannot act as it");
+}
+
+py::object WorkerLink::next_task(std::optional<double> timeout) {
+  flush();
+  const Deadline deadline(timeout);
+  while (!end_->ordered(kStop)) {
+    const bool last_look = end_->ordered(kFinish);
+    if (std::optional<Message> task = end_->next_task()) {
+      return decode_task(std::move(task->front().bytes));
+    }
+    end_->enter(Phase::kIdle);
+    if (!end_->arm()) continue;
+    if (last_look) break;
+    const int ms = deadline.remaining_ms();
+    if (ms == 0) {
+      py::set_error(py::module_::import("queue").attr("Empty"), "");
+      throw py::error_already_set();
+    }
+    sleep_without_gil([&] { end_->wait(ms); });
+  }
+  return py::none();
+}
+
+bool WorkerLink::send_plain(py::handle item) {
+  check_owner();
+  end_->enter(Phase::kSending);
+  if (!PyTuple_CheckExact(item.ptr()) || PyTuple_GET_SIZE(item.ptr()) != 2) return false;
+  const py::handle ticket = PyTuple_GET_ITEM(item.ptr(), 0);
+  Draft draft;
+  try {
+    if (!PyLong_CheckExact(ticket.ptr()) || !draft.add_plain(item)) return false;
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return false;  // The general encoder will meet it again, and name the field.
+  } catch (const py::builtin_exception&) {
+    return false;
+  }
+  send(draft, {ticket.cast<std::int64_t>(), true});
+  return true;
+}
+
+void WorkerLink::send(Draft& draft, Label label) {
+  flush();
+  draft.parcel().label = label;
+  staged_ = pack(draft.parcel(), *end_, draft.sources());
+  const auto any = [&](Route route) {
+    return std::ranges::count(std::span(staged_).subspan(1), route, &Outgoing::route) > 0;
+  };
+  // Streamed bytes may be the dataset's own, and must be taken before it runs again.
+  if (!any(Route::kInPlace) || any(Route::kStreamed)) flush();
+}
+
+void WorkerLink::flush() {
+  check_owner();
+  if (!staged_.empty()) end_->post(std::exchange(staged_, {}));
+  while (!end_->ordered(kStop) && !end_->pump()) sleep_without_gil([&] { end_->wait(-1); });
+}
+
+py::object WorkerLink::empty(const std::vector<std::int64_t>& shape, py::handle dtype,
+                             std::size_t item_size) {
+  std::size_t size = item_size;
+  for (const std::int64_t length : shape) {
+    if (length < 0 || __builtin_mul_overflow(size, length, &size)) return py::none();
+  }
+  if (size < kInlineBytes || size > kMaxPartBytes || end_->inherited()) return py::none();
+  std::shared_ptr<Lease> block = end_->allocate(size);
+  if (!block) return py::none();
+  std::byte* const data = block->data();
+  return tensor_over({data, size, std::move(block)}, dtype, shape);
+}
+
+}  // namespace shmloader

@@ -1,0 +1,36 @@
+// A WorkerEnd for Python. The GIL is its lock, and is given up only to sleep or to call torch.
+#pragma once
+
+#include "core/worker_end.h"
+#include "python/codec.h"
+
+namespace shmloader {
+
+class WorkerLink {
+ public:
+  explicit WorkerLink(std::shared_ptr<WorkerEnd> end) : end_(std::move(end)) {}
+
+  // Returns the next task, None once there will be no more, or raises queue.Empty.
+  py::object next_task(std::optional<double> timeout);
+
+  // Returns false, having sent nothing, unless `item` is plain.
+  bool send_plain(py::handle item);
+  void send(Draft& draft, Label label);
+  // Completes the last send. Returns early if the trainer has stopped reading.
+  void flush();
+
+  // A tensor in the arena, or None if it is too small to gain from that or there is no room.
+  py::object empty(const std::vector<std::int64_t>& shape, py::handle dtype, std::size_t item_size);
+
+  const std::shared_ptr<WorkerEnd>& end() const { return end_; }
+
+ private:
+  void check_owner() const;
+
+  std::shared_ptr<WorkerEnd> end_;
+  // A result with a block made in place. The worker loop still refers to it during put(), and lets
+  // go just before it asks for a task. Only then can we tell whether the dataset kept it too.
+  std::vector<Outgoing> staged_;
+};
+
+}  // namespace shmloader

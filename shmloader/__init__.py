@@ -1,0 +1,56 @@
+"""A shared-memory ring transport for PyTorch's DataLoader."""
+
+import importlib as _importlib
+import importlib.util as _importlib_util
+import typing as _typing
+
+from shmloader._errors import SegmentError, SerializationError, ShmLoaderError, WorkerDiedError
+
+if _importlib_util.find_spec("shmloader._core") is None:
+    # This is the source folder, found first because Python started in the checkout. The compiled
+    # module is in the installed copy.
+    __path__ = _importlib.import_module("pkgutil").extend_path(__path__, __name__)
+
+__all__ = [
+    "RingContext",
+    "SegmentError",
+    "SerializationError",
+    "ShmLoaderError",
+    "WorkerDiedError",
+    "empty",
+    "install",
+    "make_loader",
+    "stats",
+    "uninstall",
+]
+
+# Loaded on first use, so that `shmloader run` and `--help` do not wait for torch.
+_LAZY = {
+    "RingContext": "_transport.context",
+    "empty": "_codec.collate",
+    "install": "_install",
+    "make_loader": "_factory",
+    "stats": "_stats",
+    "uninstall": "_install",
+}
+
+if _typing.TYPE_CHECKING:
+    from shmloader._codec.collate import empty
+    from shmloader._factory import make_loader
+    from shmloader._install import install, uninstall
+    from shmloader._stats import stats
+    from shmloader._transport.context import RingContext
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'shmloader' has no attribute {name!r}")
+        # torch first: under `shmloader run`, the end of its import calls back into this package.
+        _importlib.import_module("torch")
+        value = getattr(_importlib.import_module(f"shmloader.{_LAZY[name]}"), name)
+        globals()[name] = value
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

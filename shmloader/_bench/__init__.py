@@ -1,0 +1,1 @@
+"""Measuring one transport against another."""

@@ -1,0 +1,64 @@
+"""What the benchmark's trainer does with a batch."""
+
+from __future__ import annotations
+
+import pickle
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def read_every_byte(batch: Any) -> None:
+    """Once, as a copy to a GPU would, and as cheaply as torch and NumPy can."""
+    if isinstance(batch, torch.Tensor):
+        if batch.dtype is not torch.uint8:
+            batch.sum()
+        elif batch.numel():
+            batch.max()  # sum() would widen every byte first.
+    elif isinstance(batch, (list, tuple)):
+        for field in batch:
+            read_every_byte(field)
+    elif isinstance(batch, np.ndarray):
+        if batch.size and batch.dtype.kind in "biuf":
+            batch.max()
+    elif isinstance(batch, (dict, Mapping)):
+        for field in batch.values():
+            read_every_byte(field)
+
+
+def checksum(batch: Any, crc: int = 0) -> int:
+    """Of types, shapes and values, whatever memory they lie in."""
+    crc = zlib.crc32(type(batch).__name__.encode(), crc)
+    fields: Any
+    if isinstance(batch, torch.Tensor):
+        if batch.is_nested:
+            return checksum(batch.unbind(), crc)
+        dense = batch.dequantize() if batch.is_quantized else batch.detach().cpu().to_dense()
+        flat = torch.empty(dense.numel(), dtype=dense.dtype).copy_(dense.reshape(-1))
+        crc = zlib.crc32(f"{batch.dtype}{batch.shape}".encode(), crc)
+        return zlib.crc32(flat.view(torch.uint8).numpy().data, crc) if flat.numel() else crc
+    if isinstance(batch, np.ndarray):
+        crc = zlib.crc32(f"{batch.dtype}{batch.shape}".encode(), crc)
+        if not batch.dtype.hasobject:
+            return zlib.crc32(batch.tobytes(), crc)
+        fields = batch.ravel().tolist()
+    elif isinstance(batch, Mapping):
+        fields = batch.items()
+    elif isinstance(batch, (list, tuple)):
+        fields = batch
+    elif isinstance(batch, (str, bytes, int, float, type, set, frozenset)) or batch is None:
+        return zlib.crc32(pickle.dumps(batch), crc)
+    else:
+        # An object's pickle would hold the addresses of its tensors, so we go by its parts.
+        reduced = batch.__reduce_ex__(4)
+        fields = [reduced] if isinstance(reduced, str) else _parts(reduced)
+    for field in fields:
+        crc = checksum(field, crc)
+    return crc
+
+
+def _parts(reduced: tuple[Any, ...]) -> list[Any]:
+    return [*reduced[1:3], *(list(items or ()) for items in reduced[3:5])]

@@ -1,0 +1,127 @@
+"""shmloader doctor."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import resource
+import select
+import signal
+import subprocess
+import sys
+import time
+from typing import Any
+
+from shmloader._errors import SegmentError
+from shmloader._host.backing import create_segment
+from shmloader._host.memory import host_memory, local_ranks
+from shmloader._sizes import format_size
+
+# A trial gives up on a batch by itself, well before this. This is for whatever else may hang.
+_TRIAL_SECONDS = 60
+_LIMITS = {
+    "open_files": resource.RLIMIT_NOFILE,
+    "address_space_bytes": resource.RLIMIT_AS,
+    "file_size_bytes": resource.RLIMIT_FSIZE,
+}
+
+
+def _dev_shm() -> dict[str, Any]:
+    try:
+        usage = os.statvfs("/dev/shm")
+    except OSError:
+        return {"exists": False, "writable": False, "size_bytes": None, "free_bytes": None}
+    return {
+        "exists": True,
+        "writable": os.access("/dev/shm", os.W_OK),
+        "size_bytes": usage.f_blocks * usage.f_frsize,
+        "free_bytes": usage.f_bavail * usage.f_frsize,
+    }
+
+
+def _backing() -> dict[str, str | None]:
+    try:
+        return {"place": create_segment(8192)[1], "error": None}
+    except SegmentError as error:
+        return {"place": None, "error": str(error)}
+
+
+def _try(transport: str) -> dict[str, Any]:
+    """Run an epoch in a process group of its own, so that we can end all that it starts."""
+    with subprocess.Popen(
+        [sys.executable, "-m", "shmloader._cli.trial", transport],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        bufsize=0,
+        start_new_session=True,
+    ) as trial:
+        assert trial.stdout is not None
+        output, deadline = b"", time.monotonic() + _TRIAL_SECONDS
+        try:
+            while select.select([trial.stdout], [], [], max(deadline - time.monotonic(), 0))[0]:
+                if not (more := trial.stdout.read(65536)):
+                    break
+                output += more
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(trial.pid, signal.SIGKILL)
+    lines = output.decode(errors="replace").splitlines()
+    if "trial: ok" in lines:
+        return {"works": True, "reason": None}
+    # When stock hangs, the cause is in a traceback that one of its threads printed.
+    errors = [line.strip() for line in lines if "Error: " in line or line.startswith("ERROR")]
+    if time.monotonic() >= deadline:
+        errors.append(f"it hung, and was stopped after {_TRIAL_SECONDS} seconds")
+    errors = errors or [*lines[-1:], f"it ended with status {trial.returncode}"]
+    return {"works": False, "reason": "; then ".join(dict.fromkeys([errors[0], errors[-1]]))}
+
+
+def examine() -> dict[str, Any]:
+    room = host_memory().headroom()
+    limits = {name: resource.getrlimit(which)[0] for name, which in _LIMITS.items()}
+    return {
+        "dev_shm": _dev_shm(),
+        "limits": {name: None if n == resource.RLIM_INFINITY else n for name, n in limits.items()},
+        "memory": {
+            "container_limit_bytes": host_memory().limit(),
+            "headroom_bytes": room and room.size,
+            "local_ranks": local_ranks(),
+        },
+        "backing": _backing(),
+        "transports": {transport: _try(transport) for transport in ("stock", "ring")},
+    }
+
+
+def render(report: dict[str, Any]) -> str:
+    def size(value: int | None, otherwise: str = "no limit") -> str:
+        return otherwise if value is None else format_size(value)
+
+    shm, limits, memory, backing = (report[k] for k in ("dev_shm", "limits", "memory", "backing"))
+    shm_text = f"{size(shm['size_bytes'])}, {size(shm['free_bytes'])} free"
+    shm_text += "" if shm["writable"] else ", read-only"
+    places = {"memfd": "memfd, which the size of /dev/shm does not limit"}
+    place = places.get(backing["place"], f"a nameless file in {backing['place']}")
+    ranks = f", shared by {memory['local_ranks']} ranks" if memory["local_ranks"] > 1 else ""
+    rows = {
+        "/dev/shm": shm_text if shm["exists"] else "missing",
+        "Open files (ulimit -n)": limits["open_files"] or "no limit",
+        "Address space (ulimit -v)": size(limits["address_space_bytes"]),
+        "File size (ulimit -f)": size(limits["file_size_bytes"]),
+        "Container memory": size(memory["container_limit_bytes"]),
+        "Room for segments": size(memory["headroom_bytes"], "unknown") + ranks,
+        "Backing of the ring": f"none: {backing['error']}" if backing["error"] else place,
+    }
+    lines = [f"{name:<27}{text}" for name, text in rows.items()]
+    lines += ["", "An epoch of 20 MiB batches on 2 workers:"]
+    for name, trial in report["transports"].items():
+        lines.append(f"  {name:<7}" + ("works" if trial["works"] else f"fails: {trial['reason']}"))
+    return "\n".join(lines)
+
+
+def main(options: argparse.Namespace) -> int:
+    report = examine()
+    print(json.dumps(report, indent=1) if options.json else render(report))
+    return 0 if report["transports"]["ring"]["works"] else 1

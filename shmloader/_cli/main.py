@@ -1,0 +1,72 @@
+"""Parses the command line. Each command is imported only when it runs, as most need torch."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.metadata
+from collections.abc import Sequence
+
+from shmloader._sizes import parse_size
+
+
+def _positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not {text!r}")
+    return int(text)
+
+
+def _positives(text: str) -> list[int]:
+    return [_positive(part) for part in text.split(",")]
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text, "it")
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="shmloader", description="A shared-memory ring transport for PyTorch's DataLoader."
+    )
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version("shmloader")
+    )
+    commands = parser.add_subparsers(dest="module", required=True, metavar="{bench,doctor,run}")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    add = command("bench", "Measure the ring against the stock DataLoader.").add_argument
+    add(
+        "target",
+        nargs="?",
+        metavar="module:callable",
+        help="gives your own dataset or DataLoader (default: the standard workloads)",
+    )
+    add("--workloads", metavar="A,B", help="which standard workloads to run (default: all)")
+    add("--workers", type=_positives, default=[2], metavar="N,M", help="worker counts (default: 2)")
+    add("--batches", type=_positive, metavar="N", help="batches in an epoch")
+    add("--batch-size", type=_positive, metavar="N", help="for your own dataset (default: 32)")
+    add("--rounds", type=_positive, default=5, metavar="N", help="timed epochs (default: 5)")
+    add("--json", action="store_true", help="print JSON in place of the table")
+
+    add = command("doctor", "Report this host's limits, and try both transports.").add_argument
+    add("--json", action="store_true", help="print JSON in place of the report")
+
+    add = command("run", "Run a command, with the ring for every DataLoader in it.").add_argument
+    add("--ring-bytes", type=_size, metavar="SIZE", help="shared memory for each worker")
+    add("--stats", action="store_true", help="print each loader's statistics at exit")
+    add("command", nargs=argparse.REMAINDER, metavar="COMMAND...")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        status: int = importlib.import_module(f"shmloader._cli.{options.module}").main(options)
+    except KeyboardInterrupt:
+        return 130
+    return status

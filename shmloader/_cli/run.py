@@ -1,0 +1,34 @@
+"""shmloader run. It becomes the command, so signals and the exit status need no passing on."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+# Read by boot/sitecustomize.py, in every Python process below this one.
+SETTINGS = "_SHMLOADER_RUN"
+
+
+def main(options: argparse.Namespace) -> int:
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command:
+        print("shmloader run: give a command, as in: shmloader run python x.py", file=sys.stderr)
+        return 2
+    boot = str(Path(__file__).resolve().with_name("boot"))
+    path = os.environ.get("PYTHONPATH", "")
+    if boot not in path.split(os.pathsep):
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [boot, path]))
+    os.environ[SETTINGS] = json.dumps({"ring_bytes": options.ring_bytes, "stats": options.stats})
+    # Python ignores these, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        hint = f". Did you mean: python {command[0]}" if command[0].endswith(".py") else ""
+        print(f"shmloader run: cannot run {command[0]}: {error.strerror}{hint}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126

@@ -1,0 +1,18 @@
+"""Objects to and from a channel. Knows tensors and arrays, and nothing of processes."""
+
+import torch
+
+from shmloader import _core
+
+# The native codec takes every dtype whose bytes are its values, which leaves out the quantized.
+_core.bind_torch(
+    sorted(
+        {
+            dtype
+            for dtype in vars(torch).values()
+            if isinstance(dtype, torch.dtype)
+            and not str(dtype).startswith(("torch.qint", "torch.quint"))
+        },
+        key=str,
+    )
+)

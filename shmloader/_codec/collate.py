@@ -1,0 +1,52 @@
+"""Lets collate functions build their output in the segment, so that sending it copies nothing."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
+
+import torch
+
+from shmloader import _core, _torch_private
+
+_link: _core.WorkerLink | None = None
+
+
+def empty(
+    shape: SupportsIndex | Sequence[SupportsIndex], dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """An uninitialised CPU tensor for a collate function to fill and return.
+
+    In a ring worker it lies in the shared segment, and reaches the trainer with no copy. Anywhere
+    else, or if it is small or the segment is full, this is `torch.empty`.
+    """
+    lengths = [operator.index(n) for n in (shape if isinstance(shape, Sequence) else [shape])]
+    dtype = torch.get_default_dtype() if dtype is None else dtype
+    tensor = _link.empty(lengths, dtype, dtype.itemsize) if _link else None
+    return torch.empty(lengths, dtype=dtype, device="cpu") if tensor is None else tensor
+
+
+def collate_into(link: _core.WorkerLink) -> None:
+    """Called once, in a worker."""
+    global _link
+    _link = link
+    _torch_private.redirect_shared_storage(lambda size: empty(size, torch.uint8).untyped_storage())
+    _torch_private.replace_tensor_collate(_stack)
+
+
+def _stack(batch: Any, *, collate_fn_map: Any = None) -> Any:
+    """torch's collate for tensors, without its pass over the batch and three storage objects."""
+    first = batch[0]
+    if (
+        type(first) is not torch.Tensor
+        or not first.is_cpu
+        or first.layout is not torch.strided
+        or first.is_nested
+        or first.is_quantized
+    ):
+        return _torch_private.collate_tensors(batch, collate_fn_map=collate_fn_map)
+    shape, dtype = (len(batch), *first.shape), first.dtype
+    out = _link.empty(shape, dtype, dtype.itemsize) if _link else None
+    # Always with `out`, as in a stock worker: it decides the dtype and the strides.
+    return torch.stack(batch, out=first.new_empty(shape) if out is None else out)

@@ -1,0 +1,66 @@
+"""The general encoder, for whatever the native one declines. Both write the same format."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+from multiprocessing.connection import Listener
+from typing import Any
+
+import numpy as np
+import torch
+
+from shmloader import _core
+from shmloader._codec.pickler import TensorPickler, as_bytes, reduce_as_bytes, same
+
+# Pickled out of band, this is one NEXT_BUFFER opcode, for which the decoder supplies a leaf.
+_PLACEHOLDER = pickle.PickleBuffer(bytearray(1))
+_LEAF = (same, (_PLACEHOLDER,))
+
+
+def _in_band(buffer: pickle.PickleBuffer) -> bool:
+    return buffer is not _PLACEHOLDER
+
+
+def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
+    return tensor.untyped_storage()
+
+
+@functools.cache
+def _can_pass_descriptors() -> bool:
+    try:
+        Listener().close()
+    except OSError:
+        return False
+    return True
+
+
+class _BatchPickler(TensorPickler):
+    def __init__(self, draft: _core.Draft) -> None:
+        super().__init__(draft, 5, buffer_callback=_in_band)
+        self._add_leaf = draft.add_leaf
+
+    def stays_shared(self, storage: torch.UntypedStorage) -> bool:
+        # torch's route needs a socket. Without one, the values must still arrive.
+        return super().stays_shared(storage) and _can_pass_descriptors()
+
+    def reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        if self._add_leaf(tensor):
+            return _LEAF
+        if self.stays_shared(tensor.untyped_storage()):
+            return super().reduce_tensor(tensor)
+        if self._add_leaf(tensor.clone()):
+            return _LEAF
+        raise TypeError(f"cannot send a tensor of {tensor.dtype}")
+
+    def reduce_storage(self, storage: torch.UntypedStorage) -> Any:
+        return _storage_of, (as_bytes(storage),)
+
+    def reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
+        return _LEAF if self._add_leaf(array) else reduce_as_bytes(array)
+
+
+def encode(value: object) -> _core.Draft:
+    draft = _core.Draft()
+    _BatchPickler(draft).dump(value)
+    return draft

@@ -1,0 +1,94 @@
+"""The base of our picklers: multiprocessing's reducers, corrected where torch's lose a value."""
+
+from __future__ import annotations
+
+import pickle
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from shmloader import _torch_private
+
+T = TypeVar("T")
+
+# Read at each use, as libraries register theirs whenever they are imported.
+_REGISTERED: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+
+
+def same(value: T) -> T:
+    return value
+
+
+def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+
+
+def _with_grad(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    return tensor.requires_grad_(requires_grad)
+
+
+def _array_over(memory: Any, shape: tuple[int, ...], dtype: Any, fortran: bool) -> Any:
+    return np.ndarray(shape, dtype, memory, order="F" if fortran else "C")
+
+
+def reduce_as_bytes(array: np.ndarray[Any, Any]) -> tuple[Any, tuple[Any, ...]]:
+    """Reduce an array without objects. Its bytes, as a flat uint8 array, are the first argument."""
+    fortran = np.isfortran(array)
+    flat = array.ravel("F" if fortran else "C").view(np.uint8)
+    return _array_over, (flat, array.shape, array.dtype, fortran)
+
+
+class TensorPickler(pickle.Pickler):
+    """Subclasses say how private memory travels. None of it may reach torch's own reducer, which
+    would move it to a shared file and pass that descriptor."""
+
+    def reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        """A dense CPU tensor with no gradient and no lazy conjugation."""
+        return _REGISTERED[torch.Tensor](tensor)
+
+    def reduce_storage(self, storage: torch.UntypedStorage) -> Any:
+        """A CPU storage that is not to stay live-shared."""
+        raise NotImplementedError
+
+    def reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
+        """An exact ndarray that has bytes and no Python objects."""
+        raise NotImplementedError
+
+    def stays_shared(self, storage: torch.UntypedStorage) -> bool:
+        return _torch_private.is_live_shared(storage)
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is torch.Tensor or kind is torch.nn.Parameter:
+            return self._reduce_any_tensor(value)
+        if kind is np.ndarray:
+            if value.nbytes and not value.dtype.hasobject:
+                return self.reduce_array(value)
+            return value.__reduce__()
+        if kind is torch.UntypedStorage and value.device.type == "cpu":
+            if value.nbytes() == 0:
+                return torch.UntypedStorage, ()
+            if not self.stays_shared(value):
+                return self.reduce_storage(value)
+        if reducer := _REGISTERED.get(kind):
+            return reducer(value)
+        if issubclass(kind, torch.Tensor) and kind not in ForkingPickler._copyreg_dispatch_table:  # type: ignore[attr-defined]
+            return _torch_private.with_plain_base(value.__reduce_ex__(4), value.dtype, _with_grad)
+        return NotImplemented
+
+    def _reduce_any_tensor(self, tensor: torch.Tensor) -> Any:
+        dense = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
+        if not dense or not tensor.is_leaf:
+            # It refuses a tensor with a history, and comes back here for sparse and nested parts.
+            return _REGISTERED[type(tensor)](tensor)
+        if type(tensor) is torch.nn.Parameter:
+            return torch.nn.Parameter, (tensor.detach(), tensor.requires_grad)
+        if tensor.requires_grad:
+            return _with_grad, (tensor.detach(), True)
+        if tensor.is_conj() or tensor.is_neg():
+            return same, (tensor.resolve_conj().resolve_neg(),)
+        if tensor.is_quantized:
+            return tensor.__reduce_ex__(4)
+        return self.reduce_tensor(tensor)

@@ -1,0 +1,1 @@
+"""What this host can give: memory under its limits, and files to share it through."""

@@ -1,0 +1,114 @@
+"""stats(): is the ring on, and what is the bottleneck?"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch.utils.data import DataLoader
+
+from shmloader import _torch_private
+from shmloader._install import context_for
+from shmloader._sizes import format_size
+from shmloader._transport.context import RingContext
+from shmloader._transport.tally import Tally
+
+# Where wrappers keep the loader that has the workers: Accelerate, fastai, WebDataset, Fabric.
+_WRAPPED = ("base_dataloader", "fake_l", "pipeline", "_dataloader")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """Totals over all of a loader's epochs and workers. docs/api.md defines each field."""
+
+    transport: Literal["ring", "stock"]
+    batches: int = 0
+    bytes: int = 0
+    zero_copy: int = 0
+    copied: int = 0
+    streamed: int = 0
+    segment_bytes: int = 0
+    high_water_bytes: int = 0
+    wait_seconds: float = 0.0
+    loading_seconds: float = 0.0
+    sending_seconds: float = 0.0
+    idle_seconds: float = 0.0
+    verdict: str = ""
+
+    def __str__(self) -> str:
+        rows = {"transport": str(self.transport)}
+        if self.batches:
+            rows |= {
+                "batches": f"{self.batches} ({format_size(self.bytes)}): {self.zero_copy} "
+                f"zero-copy, {self.copied} copied, {self.streamed} streamed",
+                "segments": f"{format_size(self.segment_bytes)}, high-water mark "
+                f"{format_size(self.high_water_bytes)}",
+                "trainer": f"waited {self.wait_seconds:.2f} s",
+                "workers": f"{self.loading_seconds:.2f} s loading, {self.sending_seconds:.2f} s "
+                f"sending, {self.idle_seconds:.2f} s idle",
+            }
+        return "\n".join([*(f"{name:<10} {text}" for name, text in rows.items()), self.verdict])
+
+
+def stats(loader: Any) -> Stats:
+    """What a loader's transport has done so far. Also takes a framework's wrapper of a loader."""
+    loader = _unwrap(loader)
+    context = context_for(loader, getattr(loader, "multiprocessing_context", None))
+    on_ring = _torch_private.persistent_iterator_is_intercepted(loader)
+    if on_ring is None:
+        on_ring = isinstance(context, RingContext) and loader.num_workers > 0
+    if not on_ring:
+        why = "has no workers" if not getattr(loader, "num_workers", 0) else "is on stock"
+        return Stats(transport="stock", verdict=f"The ring is not in use: this loader {why}.")
+    # A loader that a framework copied was never iterated itself, but shares the copy's context.
+    return summarize(Tally.find(loader) or context._tally)
+
+
+def _unwrap(loader: Any) -> Any:
+    for name in _WRAPPED:
+        inner = getattr(loader, "__dict__", {}).get(name)
+        if isinstance(inner, list):
+            inner = next((stage for stage in inner if isinstance(stage, DataLoader)), None)
+        if inner is not None:
+            return _unwrap(inner)
+    if not hasattr(loader, "num_workers"):
+        raise TypeError(f"stats() takes a DataLoader, but got a {type(loader).__qualname__}")
+    return loader
+
+
+def summarize(tally: Tally) -> Stats:
+    counts: Any = tally.counts()
+    segment_bytes, high_water_bytes = tally.sizes()
+    batches = counts["zero_copy"] + counts["copied"] + counts["streamed"]
+    return Stats(
+        transport="ring",
+        batches=batches,
+        segment_bytes=segment_bytes,
+        high_water_bytes=high_water_bytes,
+        wait_seconds=tally.waited,
+        verdict=_verdict(tally, counts) if batches else "No batch has been received yet.",
+        **counts,
+    )
+
+
+def _verdict(tally: Tally, counts: Any) -> str:
+    share = tally.waited / ((tally.waited + tally.away) or 1)
+    waits = f"the trainer waits {share:.0%} of its time"
+    if share < 0.1:
+        return f"The loader keeps up: {waits}. The training step is the bottleneck."
+    if tally.waited_for_start > tally.waited / 2:
+        return (
+            f"Worker start-up is the bottleneck: {waits}, mostly for a first batch. "
+            "Over many epochs, persistent_workers=True avoids that."
+        )
+    if counts["sending_seconds"] > counts["loading_seconds"]:
+        fix = (
+            "Batches do not fit the segment: raise ring_bytes or the memory limit"
+            if counts["streamed"]
+            else "Send fewer Python objects, or collate into shmloader.empty()"
+        )
+        return f"Sending is the bottleneck: {waits}. {fix}."
+    return (
+        f"The workers are the bottleneck: {waits}. "
+        "Raise num_workers if cores are free, or make samples cheaper to load."
+    )

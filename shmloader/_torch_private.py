@@ -1,0 +1,206 @@
+"""Every use of a name that torch does not document. tests/test_torch_private.py pins each one."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from shmloader._errors import ShmLoaderError
+
+
+def _unsupported(name: str) -> ShmLoaderError:
+    return ShmLoaderError(
+        f"this shmloader does not work with torch {torch.__version__}, which lacks {name}. "
+        "Upgrade shmloader, or use the stock DataLoader."
+    )
+
+
+def _need(module: str, path: str) -> Any:
+    try:
+        return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError) as error:
+        raise _unsupported(f"{module}.{path}") from error
+
+
+_UTILS = "torch.utils.data._utils"
+ExceptionWrapper = _need("torch._utils", "ExceptionWrapper")
+EndOfIterable = _need(_UTILS, "worker._IterableDatasetStopIteration")
+_ManagerWatchdog = _need(_UTILS, "worker.ManagerWatchdog")
+_signal_handling = _need(_UTILS, "signal_handling")
+_set_worker_signal_handlers = _need(_UTILS, "signal_handling._set_worker_signal_handlers")
+_remove_worker_pids = _need(_UTILS, "signal_handling._remove_worker_pids")
+_collate_fn_map = _need(_UTILS, "collate.default_collate_fn_map")
+collate_tensors = _need(_UTILS, "collate.collate_tensor_fn")
+_BaseIterator = _need("torch.utils.data.dataloader", "_BaseDataLoaderIter")
+_WorkersIterator = _need("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter")
+_new_shared = _need("torch", "UntypedStorage._new_shared")
+_get_shared_fd = _need("torch", "UntypedStorage._get_shared_fd")
+_rebuild_subclass = _need("torch._tensor", "_rebuild_from_type_v2")
+_rebuild_strided = (
+    _need("torch._utils", "_rebuild_tensor_v2"),
+    _need("torch._utils", "_rebuild_tensor_v3"),
+)
+
+
+# In the worker.
+
+
+def wrap_signal_setup(wrapper: Callable[[Callable[[], None]], None]) -> None:
+    """Have the worker loop install its signal handlers through `wrapper`."""
+    _signal_handling._set_worker_signal_handlers = lambda: wrapper(_set_worker_signal_handlers)
+
+
+def ignore_parent_changes() -> None:
+    """Stop the worker loop from leaving when its parent, which may be a forkserver, does."""
+    _ManagerWatchdog.is_alive = lambda self: True
+
+
+def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage]) -> None:
+    """Have collate functions that ask for a shared CPU storage get one from `allocate`."""
+
+    def new_shared(cls: type, size: int, *, device: Any = "cpu") -> Any:
+        if torch.device(device).type == "cpu":
+            return allocate(size)
+        return _new_shared(size, device=device)
+
+    torch.UntypedStorage._new_shared = classmethod(new_shared)  # type: ignore[assignment,method-assign]
+
+
+def replace_tensor_collate(collate: Callable[..., Any]) -> None:
+    """Have default_collate call `collate` for tensors, unless the user registered their own."""
+    if _collate_fn_map.get(torch.Tensor) is collate_tensors:
+        _collate_fn_map[torch.Tensor] = collate
+
+
+# In the codec.
+
+
+def is_live_shared(storage: torch.UntypedStorage) -> bool:
+    """Whether torch can hand this very memory to another process."""
+    if not storage.is_shared():
+        return False
+    try:
+        # A mapped file counts as shared too, but keeps no descriptor.
+        return bool(_get_shared_fd(storage) >= 0)
+    except RuntimeError:
+        return True  # Shared by file name.
+
+
+def with_plain_base(
+    reduced: Any, dtype: torch.dtype, rebuild: Callable[[torch.Tensor, bool], torch.Tensor]
+) -> Any:
+    """Rewrite a subclass's `__reduce_ex__` result to hold a plain view, not its whole storage."""
+    if not isinstance(reduced, tuple) or reduced[0] is not _rebuild_subclass:
+        return reduced
+    function, subclass, arguments, state = reduced[1]
+    # A dict at the end holds conjugate and negative bits. Six come before it in either form.
+    if function not in _rebuild_strided or any(isinstance(a, dict) for a in arguments[6:]):
+        return reduced
+    storage, offset, shape, strides, requires_grad = arguments[:5]
+    storage = getattr(storage, "_untyped_storage", storage)
+    if storage.device.type != "cpu":
+        return reduced
+    base = torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides)
+    return (_rebuild_subclass, (rebuild, subclass, (base, requires_grad), state), *reduced[2:])
+
+
+# In the trainer.
+
+
+class LoaderIterator:
+    """A multi-process iterator of torch, or a copy of it such as torchdata's. Held weakly."""
+
+    def __init__(self, iterator: Any, loader: Any) -> None:
+        for name in ("_get_data", "_reset", "_num_workers", "_prefetch_factor", "_timeout"):
+            if not hasattr(iterator, name):
+                raise _unsupported(f"{type(iterator).__name__}.{name}")
+        self._iterator = weakref.ref(iterator)
+        self._loader = weakref.ref(loader)
+        self.num_workers: int = iterator._num_workers
+        self.prefetch_factor: int = iterator._prefetch_factor
+        self.timeout: float = iterator._timeout
+
+    @classmethod
+    def under_construction(cls) -> LoaderIterator | None:
+        """The iterator whose `__init__` is calling the context, which is never told of it."""
+        frame: FrameType | None = sys._getframe(1)
+        for _ in range(8):
+            if frame is None:
+                break
+            if frame.f_code.co_name == "__init__":
+                iterator, loader = frame.f_locals.get("self"), frame.f_locals.get("loader")
+                if isinstance(iterator, _BaseIterator) and loader is not None:
+                    return cls(iterator, loader)
+            frame = frame.f_back
+        return None
+
+    @property
+    def loader(self) -> Any:
+        return self._loader()
+
+    def intercept(self, wait: Callable[[], Any], reset: Callable[..., None]) -> None:
+        """Replace this one iterator's wait for a result, and its start of an epoch."""
+        vars(self._iterator()).update(_get_data=wait, _reset=reset)
+
+    def reset(self, *args: Any, **kwargs: Any) -> None:
+        iterator: Any = self._iterator()
+        type(iterator)._reset(iterator, *args, **kwargs)
+
+    def results(self) -> Any:
+        """The queue that the iterator reads: ours, or else the pin thread's."""
+        iterator: Any = self._iterator()
+        return iterator._data_queue
+
+    def pin_thread_died(self) -> bool:
+        thread = getattr(self._iterator(), "_pin_memory_thread", None)
+        return thread is not None and not thread.is_alive()
+
+    def mute_sigchld(self) -> None:
+        """Stop torch's SIGCHLD handler from raising, at any line at all, for these workers."""
+        iterator: Any = self._iterator()
+        if iterator._worker_pids_set:
+            _remove_worker_pids(id(iterator))
+            iterator._worker_pids_set = False
+
+    def retire(self) -> None:
+        """Have a persistent loader start new workers for its next epoch."""
+        iterator, loader = self._iterator(), self._loader()
+        # Not torchdata's, whose state_dict() would then describe the start of an epoch.
+        if type(iterator) is _WorkersIterator and getattr(loader, "_iterator", None) is iterator:
+            forget_iterator(loader)
+
+
+def forget_iterator(loader: Any) -> None:
+    """Part a persistent loader from its workers."""
+    loader._iterator = None
+
+
+def persistent_iterator_is_intercepted(loader: Any) -> bool | None:
+    """For a loader whose workers are already running, whether they run on the ring."""
+    iterator = getattr(loader, "_iterator", None)
+    if not getattr(loader, "persistent_workers", False) or not isinstance(iterator, _BaseIterator):
+        return None
+    return "_get_data" in vars(iterator)
+
+
+def before_workers_start(prepare: Callable[[Any], Callable[[], None]]) -> Callable[[], None]:
+    """Call `prepare(loader)` as each iterator is made, and its result afterwards. Returns undo."""
+    original = _WorkersIterator.__init__
+
+    @functools.wraps(original)
+    def init(iterator: Any, source: Any, *args: Any, **kwargs: Any) -> None:
+        finish = prepare(source)
+        try:
+            original(iterator, source, *args, **kwargs)
+        finally:
+            finish()
+
+    _WorkersIterator.__init__ = init
+    return lambda: setattr(_WorkersIterator, "__init__", original)

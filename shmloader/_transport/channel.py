@@ -1,0 +1,74 @@
+"""The trainer's hold on one worker: its segment, its task queue and its reports.
+
+The link ignores every order once it is closed, and in a forked child. So an iterator that a child
+inherits and finalises has no effect on the workers.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from shmloader import _core
+from shmloader._codec.blame import unsendable
+from shmloader._codec.encode import encode
+from shmloader._errors import ShmLoaderError
+from shmloader._transport.tally import Tally
+
+
+class Channel:
+    def __init__(self, index: int, link: _core.TrainerLink, tallies: Sequence[Tally]) -> None:
+        self.index = index
+        self.link = link
+        self.dismissed = False  # Whether the worker has been told that it may exit.
+        self.stopped_at: float | None = None
+        self._tallies = tallies
+        self.probe: _core.Doorbell | None = _core.Doorbell()
+        # The worker writes stacks here, also from a signal handler, so it must never block.
+        ours, theirs = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+        self.reports = open(ours, "rb", buffering=0)  # noqa: SIM115
+        self.report_end = open(theirs, "wb", buffering=0)  # noqa: SIM115
+        for tally in tallies:
+            tally.open(link)
+
+    def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
+        """Send a task. Never blocks."""
+        if item is None:
+            self.dismissed = True
+            self.link.order(_core.Order.FINISH)
+        elif not self.link.send_plain(item):
+            try:
+                draft = encode(item)
+            except Exception as error:
+                indices = item[1] if type(item) is tuple and len(item) == 2 else item
+                raise unsendable("indices", indices, error) from error
+            self.link.send(draft)
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        raise ShmLoaderError("only its worker can read a task queue")
+
+    def stop(self) -> None:
+        self.dismissed = True
+        self.stopped_at = self.stopped_at or time.monotonic()
+        self.link.order(_core.Order.STOP)
+
+    def read_reports(self) -> str:
+        """What the worker has written since the last call."""
+        data = None if self.reports.closed else self.reports.read()
+        return (data or b"").decode(errors="replace")
+
+    def close(self) -> None:
+        """Give back all but the memory of batches that are still held."""
+        self.dismissed = True
+        self.link.close()
+        self.probe = None
+        self.reports.close()
+        self.report_end.close()
+        for tally in self._tallies:
+            tally.close(self.link)
+
+    def __del__(self) -> None:
+        if hasattr(self, "report_end"):
+            self.close()

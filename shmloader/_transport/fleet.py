@@ -1,0 +1,160 @@
+"""The workers of one iterator, and the result queue that they share."""
+
+from __future__ import annotations
+
+import collections
+import os
+import queue
+import time
+from collections.abc import Callable
+from typing import Any
+
+from shmloader import _core
+from shmloader._codec.shelf import Shelf, Shelved
+from shmloader._errors import SerializationError, ShmLoaderError, WorkerDiedError
+from shmloader._host.memory import host_memory, local_ranks
+from shmloader._torch_private import LoaderIterator
+from shmloader._transport import worker
+from shmloader._transport.channel import Channel
+from shmloader._transport.process import RingProcess, create_process, forkserver_leftovers
+from shmloader._transport.protocol import Protocol
+from shmloader._transport.provision import provision
+from shmloader._transport.queues import RingEvent, RingQueue
+from shmloader._transport.reports import describe_death
+from shmloader._transport.supervisor import Supervisor
+from shmloader._transport.tally import Tally
+
+
+class Fleet:
+    """The iterator owns it, through the result queue. Nothing here holds the iterator."""
+
+    def __init__(
+        self,
+        worker_loop: Callable[..., object],
+        ring_bytes: int | None,
+        stall_warning: float | None,
+        tally: Tally,
+    ) -> None:
+        self.protocol = Protocol.of(worker_loop)
+        self.processes: list[RingProcess] = []
+        self.inbox = _core.Inbox()
+        self.shelf = Shelf()
+        self._worker_loop = worker_loop
+        self._ring_bytes = ring_bytes
+        self._owner = os.getpid()
+        self._own_items: collections.deque[Any] = collections.deque()
+        self._oom_kills = host_memory().oom_kills()
+        # Not the exception itself, whose traceback would keep the iterator alive.
+        self.failure: tuple[type[Exception], str] | None = None
+
+        self._iterator = LoaderIterator.under_construction()
+        self.tallies = [tally]
+        if self._iterator:
+            self.tallies.append(Tally.of(self._iterator.loader))
+            Supervisor(self, self._iterator, stall_warning)
+
+    def enlist(
+        self,
+        start_method: str,
+        tasks: RingQueue,
+        results: RingQueue,
+        done: RingEvent,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> RingProcess:
+        """Allocate a segment for one more worker, and return its process, not yet started."""
+        index = len(self.processes)
+        workers = self._iterator.num_workers if self._iterator else 1
+        prefetch = self._iterator.prefetch_factor if self._iterator else 2
+        segment, control_bytes = provision(self._ring_bytes, index, workers)
+        link = self.inbox.connect(segment, control_bytes, prefetch + 2)
+        channel = Channel(index, link, self.tallies)
+        tasks.bind(channel)
+        done.attach(channel)
+
+        assert channel.probe is not None
+        fds = (*link.worker_fds(), channel.probe.fileno(), channel.report_end.fileno())
+        wiring = worker.Wiring(
+            fds=tuple(map(worker.Inherited, fds)),
+            control_bytes=control_bytes,
+            grows=self._ring_bytes is None,
+            index=index,
+            workers=workers,
+            ranks=local_ranks(),
+            trainer=self._owner,
+            leftovers=forkserver_leftovers() if start_method == "forkserver" else (),
+            protocol=self.protocol,
+        )
+        parts = {id(tasks): worker.Part.TASKS, id(results): worker.Part.RESULTS}
+        parts[id(done)] = worker.Part.DONE
+        call = (
+            self._worker_loop,
+            [parts.get(id(value), value) for value in args],
+            {name: parts.get(id(value), value) for name, value in kwargs.items()},
+        )
+        process = create_process(start_method, channel, wiring, Shelved(call, self.shelf))
+        self.processes.append(process)
+        return process
+
+    def check(self) -> None:
+        """Raise the failure that has ended this iterator, if there is one."""
+        for process in self.processes:
+            if not self.failure and not process.channel.dismissed and not process.is_alive():
+                self.failure = (
+                    WorkerDiedError,
+                    describe_death(process, self.protocol, self._oom_kills),
+                )
+        if self.failure:
+            raise self.failure[0](self.failure[1])
+
+    def begin_epoch(self) -> None:
+        self._oom_kills = host_memory().oom_kills()
+
+    # The result queue. With pin_memory a thread calls get(), and any error but Empty would end it.
+
+    def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
+        """The trainer's own items, with which it wakes that thread."""
+        self._own_items.append(item)
+        self.inbox.interrupt()
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        if os.getpid() != self._owner:
+            raise ShmLoaderError(
+                "this DataLoader's workers belong to the process that this one was forked from. "
+                "Make a new DataLoader here."
+            )
+        timeout = timeout if block else 0
+        item = None
+        if self._own_items:
+            return self._own_items.popleft()
+        if self.failure:
+            # The rings may be corrupt, so we only wait for put().
+            time.sleep(min(0.1, 0.1 if timeout is None else timeout))
+        else:
+            try:
+                item = self.inbox.receive(timeout)
+            except _core.DecodeError as error:
+                item = self._undecodable(*error.args, cause=error.__cause__)
+            except (ShmLoaderError, MemoryError) as error:
+                self.failure = type(error), f"cannot receive a batch: {error}"
+        if item is not None:
+            return item
+        if self._own_items:
+            return self._own_items.popleft()
+        if not self._iterator:
+            self.check()
+        raise queue.Empty
+
+    def close(self) -> None:
+        """Each channel closes once its worker is gone."""
+
+    def _undecodable(self, index: int, ticket: int, *, cause: BaseException | None) -> Any:
+        error = SerializationError(
+            f"cannot rebuild {'a batch' if ticket >= 0 else 'a message'} from worker {index} "
+            f"in the trainer: {type(cause).__name__}: {cause}"
+        )
+        if ticket < 0:
+            self.failure = SerializationError, str(error)
+            return None
+        error.__cause__ = cause
+        return self.protocol.error_result(ticket, index, error, "in the trainer process")

@@ -1,0 +1,160 @@
+"""A worker's Process, as the trainer sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import multiprocessing
+import os
+import select
+import signal
+import time
+from multiprocessing import context, forkserver, resource_tracker, util
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from shmloader import _core
+from shmloader._transport import worker
+from shmloader._transport.channel import Channel
+
+# From the order to stop, which all of an iterator's workers get at once.
+_GRACE_SECONDS = 5.0
+# What a forkserver's child is said to have exited with when the server itself is gone.
+_SERVER_LOST = 255
+
+
+class RingProcess(BaseProcess):
+    channel: Channel
+    _owner: int
+    _ended = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "channel"}
+
+    def start(self) -> None:
+        if isinstance(self, _SpawnProcess):
+            resource_tracker.ensure_running()  # Its first start would undo the mask below.
+        # The worker inherits the mask, and lifts it once it can leave these to the trainer.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, worker.JOB_SIGNALS)
+            super().start()
+            self.channel.report_end.close()
+            # At exit, this runs just before multiprocessing sends SIGTERM and joins.
+            util.Finalize(self, _dismiss, (self.channel,), exitpriority=0)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _is_ours(self) -> bool:
+        return os.getpid() == self._owner and self.pid is not None
+
+    def is_alive(self) -> bool:
+        if self is multiprocessing.current_process():
+            return True
+        if self._ended or not self._is_ours():
+            return False
+        assert self.pid is not None
+        # The exit code alone misleads if SIGCHLD is ignored, or the forkserver was killed.
+        self._ended = self.exit_status(0) is not None or not _core.process_running(self.pid)
+        return not self._ended
+
+    def exit_status(self, patience: float = 0.3) -> int | None:
+        """The exit code, which takes a moment to arrive. None if it does not, or is unknown."""
+        deadline = time.monotonic() + patience
+        while super().is_alive() and time.monotonic() < deadline:
+            time.sleep(0.0005)
+        lost = isinstance(self, _ForkServerProcess) and self.exitcode == _SERVER_LOST
+        return None if lost and not _server_running() else self.exitcode
+
+    def join(self, timeout: float | None = None) -> None:
+        """Once the workers are told to stop, they share one grace period and are then killed."""
+        if not self._is_ours():
+            return
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        if self.channel.stopped_at is None:
+            self._wait_until(deadline)
+            return
+        grace_ends = self.channel.stopped_at + _GRACE_SECONDS
+        if not self._wait_until(min(deadline, grace_ends)) and time.monotonic() >= grace_ends:
+            self.kill()
+            self._wait_until(time.monotonic() + 1)
+        if not self.is_alive():
+            self.channel.close()
+
+    def _wait_until(self, deadline: float) -> bool:
+        # The sentinel only shortens the sleep: the worker's own children hold it open too.
+        sentinel = select.poll()
+        sentinel.register(self.sentinel, select.POLLIN)
+        pause = 0.0001
+        while self.is_alive():
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            if sentinel.poll(min(left, 0.05) * 1000) and self.is_alive():
+                time.sleep(pause := min(2 * pause, 0.05))
+        self.exit_status()
+        return True
+
+    def terminate(self) -> None:
+        self.channel.link.order(_core.Order.TERMINATE)
+        self._send(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self._send(signal.SIGKILL)
+
+    def _send(self, number: int) -> None:
+        if self.is_alive() and self.pid is not None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+
+class _ForkProcess(RingProcess, context.ForkProcess):
+    pass
+
+
+class _SpawnProcess(RingProcess, context.SpawnProcess):
+    pass
+
+
+class _ForkServerProcess(RingProcess, context.ForkServerProcess):
+    pass
+
+
+_CLASSES = {"fork": _ForkProcess, "spawn": _SpawnProcess, "forkserver": _ForkServerProcess}
+
+
+def create_process(start_method: str, channel: Channel, *args: object) -> RingProcess:
+    process = _CLASSES[start_method](target=worker.main, args=args)
+    process.name = process.name.replace(type(process).__name__, "RingProcess")
+    process.channel = channel
+    process._owner = os.getpid()
+    return process
+
+
+def _dismiss(channel: Channel) -> None:
+    channel.stop()
+    channel.link.order(_core.Order.TERMINATE)
+
+
+def _server_running() -> bool:
+    pid = forkserver._forkserver._forkserver_pid  # type: ignore[attr-defined]
+    return pid is not None and _core.process_running(pid)
+
+
+def forkserver_leftovers() -> tuple[str, ...]:
+    """The server's socket and its folder, which stay behind if the trainer is killed."""
+    # Here and not in start(), where the server would inherit our signal mask for good.
+    forkserver.ensure_running()
+    address = forkserver._forkserver._forkserver_address  # type: ignore[attr-defined]
+    if not address or not os.path.isabs(address):
+        return ()
+    # A child process shares its parent's folder.
+    return (address,) if multiprocessing.parent_process() else (address, os.path.dirname(address))
+
+
+def _disown_workers() -> None:
+    """A forked child that leaves by sys.exit would terminate every daemon in this set."""
+    children = multiprocessing.process._children  # type: ignore[attr-defined]
+    children.difference_update([child for child in children if isinstance(child, RingProcess)])
+
+
+os.register_at_fork(after_in_child=_disown_workers)

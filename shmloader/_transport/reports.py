@@ -1,0 +1,136 @@
+"""What the user is told of a worker that has died or stuck."""
+
+from __future__ import annotations
+
+import os
+import re
+import select
+import signal
+import textwrap
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from shmloader import _core
+from shmloader._host.cgroups import read_text
+from shmloader._host.memory import host_memory
+from shmloader._transport import worker
+from shmloader._transport.channel import Channel
+from shmloader._transport.process import RingProcess
+from shmloader._transport.protocol import Protocol
+
+_MAX_INDICES = 512
+_PROBE_SECONDS = 1.5
+
+
+def describe_death(process: RingProcess, protocol: Protocol, oom_kills_before: int | None) -> str:
+    code = process.exit_status()
+    report = _tidy(process.channel.read_reports().rpartition("\0")[2])
+    if code is None:
+        how = "ended, with a status that something else collected,"
+    elif code >= 0:
+        how = f"exited with code {code}"
+    else:
+        how = f"was killed by {_signal_name(-code)}"
+    lines = [f"DataLoader {_name(process)} {how} {_activity(process.channel, protocol)}."]
+    if code == -signal.SIGKILL:
+        lines.append(_oom_verdict(oom_kills_before, host_memory().oom_kills()))
+    if report:
+        lines.append(report)
+    elif code == 1 and process.channel.link.status().phase is _core.Phase.START_UP:
+        lines.append(
+            "Its own traceback, if it had one, is on stderr. With spawn and forkserver, a script "
+            "must keep its work under `if __name__ == '__main__':`."
+        )
+    return "\n".join(lines)
+
+
+def describe_workers(processes: Sequence[RingProcess], protocol: Protocol) -> str:
+    """Each busy worker's task and stack."""
+    busy = [p for p in processes if not p.channel.dismissed and not p.channel.link.drained()]
+    for process in busy:
+        process.channel.read_reports()
+        if process.channel.probe:
+            process.channel.probe.ring()
+    deadline = time.monotonic() + _PROBE_SECONDS
+    return "\n".join(
+        f"DataLoader {_name(process)} is busy {_activity(process.channel, protocol)}.\n"
+        + (_await_stack(process.channel, deadline) or _why_silent(process))
+        for process in busy
+    ) or ("No worker is busy. With pin_memory=True, the pin thread may be.")
+
+
+def _name(process: RingProcess) -> str:
+    return f"worker {process.channel.index} (pid {process.pid})"
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def _activity(channel: Channel, protocol: Protocol) -> str:
+    phase = channel.link.status().phase
+    if phase is _core.Phase.START_UP:
+        return "during start-up (imports, unpickling the dataset, worker_init_fn or __iter__)"
+    if phase is _core.Phase.IDLE:
+        return "while idle, waiting for a task"
+    return f"while {phase.name.lower()} {_task(channel, protocol)}"
+
+
+def _task(channel: Channel, protocol: Protocol) -> str:
+    try:
+        task = channel.link.current_task()
+    except Exception as error:
+        return f"a task that cannot be unpickled ({error!r})"
+    if protocol.ticket(task) is None:
+        return "the start of an epoch"
+    indices = protocol.content(task)
+    if hasattr(indices, "tolist"):
+        indices = indices.tolist()
+    if not isinstance(indices, (list, tuple)):
+        indices = [indices]
+    if all(index is None for index in indices):
+        return f"batch {task[0]} of an iterable dataset"
+    shown = ", ".join(str(index) for index in indices[:_MAX_INDICES])
+    more = f", ... {len(indices)} in all" if len(indices) > _MAX_INDICES else ""
+    return f"sample indices [{shown}{more}]"
+
+
+def _oom_verdict(before: int | None, now: int | None) -> str:
+    if before is None or now is None:
+        return "The cgroup's OOM counter cannot be read here. SIGKILL most often means memory."
+    if now > before:
+        return (
+            f"The cgroup's OOM counter rose from {before} to {now}: the job ran out of memory. "
+            "Lower num_workers, prefetch_factor or the batch size, or raise the memory limit."
+        )
+    return "The cgroup's OOM counter did not rise, so another process probably sent the signal."
+
+
+def _await_stack(channel: Channel, deadline: float) -> str:
+    poller = select.poll()
+    poller.register(channel.reports, select.POLLIN)
+    text = ""
+    while not text.endswith("\0") and poller.poll(max(deadline - time.monotonic(), 0) * 1000):
+        if not (more := channel.read_reports()):
+            break
+        text += more
+    return _tidy(text.rstrip("\0").rpartition("\0")[2])
+
+
+def _why_silent(process: RingProcess) -> str:
+    state = read_text(Path(f"/proc/{process.pid}/stat")).rpartition(")")[2].split()[:1]
+    stopped = state in (["T"], ["t"])
+    return "  It gave no stack" + (": SIGSTOP or a debugger has stopped it." if stopped else ".")
+
+
+def _tidy(dump: str) -> str:
+    """faulthandler's text, less the frames that a fork inherits and threads with no frames."""
+    entry = re.escape(os.path.basename(worker.__file__))
+    dump = re.sub(rf'  File "[^\n]*_transport/{entry}", line \d+ in main\n(?:  .*\n)*', "", dump)
+    dump = re.sub(r"(?m)^.*hread 0x.*\n(?:  <no Python frame>\n|(?!  ))", "", dump)
+    dump = re.sub(r"(?m)^Extension modules: .*", "", dump)
+    return textwrap.indent(re.sub(r"\n{2,}", "\n", dump).strip(), "  ")

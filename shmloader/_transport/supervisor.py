@@ -1,0 +1,154 @@
+"""The trainer's wait for a result, in place of the iterator's own.
+
+It runs on whichever thread calls `next()`, with or without a pin thread in between. So it is where
+deaths, stalls and timeouts are noticed, and from where an error reaches the training loop as it is.
+"""
+
+from __future__ import annotations
+
+import queue
+import warnings
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from shmloader._codec.shelf import Shelf
+from shmloader._errors import ShmLoaderError
+from shmloader._torch_private import LoaderIterator
+from shmloader._transport.reports import describe_workers
+
+if TYPE_CHECKING:
+    from shmloader._transport.fleet import Fleet
+
+_CHECK_SECONDS = 0.2
+
+
+class _Echo:
+    """We put one on the result queue to learn that nothing else is on its way through."""
+
+
+class Supervisor:
+    def __init__(self, fleet: Fleet, iterator: LoaderIterator, stall_warning: float | None) -> None:
+        self._fleet = fleet
+        self._iterator = iterator
+        self._stall_warning = stall_warning
+        limits = (_CHECK_SECONDS, iterator.timeout, stall_warning)
+        self._first_slice = min(limit for limit in limits if limit)
+        self._results: Any = None
+        self._held: Any = None
+        self._resetting = False
+        self._stall_warned = False
+        self._next_check = 0.0
+        self._started = False
+        self._left_at: float | None = None
+        iterator.intercept(self._next_result, self._reset)
+
+    def _reset(self, *args: Any, **kwargs: Any) -> None:
+        if self._results is None:
+            self._iterator.mute_sigchld()
+            self._results = self._iterator.results()
+            self._release_shelf()
+        elif self._resetting:
+            # An interrupt cut the last reset short. The iterator would take its acknowledgements
+            # for this one's, and then the batches of an old epoch for new ones.
+            self._held = None
+            while self._wait(monotonic()) is not None:
+                pass
+        self._resetting = True
+        self._iterator.reset(*args, **kwargs)
+        self._resetting = self._stall_warned = False
+        self._left_at = None
+        self._fleet.begin_epoch()
+
+    def _release_shelf(self) -> None:
+        shelf, self._fleet.shelf = self._fleet.shelf, Shelf()
+        if shelf.refusal:
+            _warn(f"each worker gets its own copy of some of the dataset: {shelf.refusal}.")
+
+    def _next_result(self) -> Any:
+        began = monotonic()
+        if began >= self._next_check:
+            self._check()
+        item, self._held = self._held or self._wait(began), None
+        if item is None:
+            raise ShmLoaderError(
+                "the next batch will never come: an exception, such as KeyboardInterrupt, broke "
+                "into an earlier next() while the iterator held it. Start a new epoch."
+            )
+        if self._fleet.inbox.take_streamed():
+            self._held = item  # In case warnings are errors.
+            self._warn_of_shortage()
+            self._held = None
+        now = monotonic()
+        for tally in self._fleet.tallies:
+            tally.waited += now - began
+            if not self._started:
+                tally.waited_for_start += now - began
+            elif self._left_at is not None:
+                tally.away += began - self._left_at
+        self._started, self._left_at = True, now
+        return item
+
+    def _wait(self, began: float) -> Any:
+        """The next item, or None if the workers have nothing more to give."""
+        seconds, echo = self._first_slice, None
+        while True:
+            try:
+                item = self._results.get(True, seconds)
+            except queue.Empty:
+                self._check()
+                seconds = self._watch_clock(monotonic() - began)
+                if echo is None and self._drained():
+                    self._fleet.put((echo := _Echo(), None))
+                continue
+            if type(item[0]) is not _Echo:
+                return item
+            if item[0] is echo:
+                return None
+
+    def _drained(self) -> bool:
+        channels = [process.channel for process in self._fleet.processes]
+        return all(channel.link.drained() for channel in channels if not channel.dismissed)
+
+    def _check(self) -> None:
+        try:
+            self._fleet.check()
+        except Exception:
+            if self._fleet.failure:
+                self._iterator.retire()
+            raise
+        if self._iterator.pin_thread_died():
+            raise RuntimeError("Pin memory thread exited unexpectedly")
+        self._next_check = monotonic() + _CHECK_SECONDS
+
+    def _watch_clock(self, waited: float) -> float:
+        """Act on the timeout and the stall warning. Returns how long the next sleep may be."""
+        timeout = self._iterator.timeout
+        stall = None if self._stall_warned else self._stall_warning
+        if timeout and waited >= timeout:
+            raise RuntimeError(f"DataLoader timed out after {timeout} seconds\n{self._describe()}")
+        if stall and waited >= stall:
+            self._stall_warned = True
+            _warn(
+                f"no batch has come for {stall:g} seconds, and the loader is still waiting. "
+                f"If that is normal here, raise stall_warning.\n{self._describe()}"
+            )
+        ahead = [limit - waited for limit in (timeout, stall) if limit and limit > waited]
+        return min([_CHECK_SECONDS, *ahead])
+
+    def _describe(self) -> str:
+        return describe_workers(self._fleet.processes, self._fleet.protocol)
+
+    def _warn_of_shortage(self) -> None:
+        tally = self._fleet.tallies[-1]
+        for process in self._fleet.processes:
+            if not tally.warned_of_shortage and (reason := process.channel.link.shortage()):
+                tally.warned_of_shortage = True
+                _warn(
+                    f"worker {process.channel.index}'s segment cannot grow: {reason}. Batches "
+                    "that do not fit are streamed, which is slower. Raise that limit, or lower "
+                    "num_workers, prefetch_factor or the batch size."
+                )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"shmloader: {message}", RuntimeWarning, stacklevel=2)

@@ -1,0 +1,161 @@
+"""The worker's side: it sets the process up, then runs the loader's own worker loop."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import faulthandler
+import functools
+import os
+import signal
+import traceback
+from dataclasses import dataclass
+from multiprocessing.reduction import DupFd
+from typing import Any
+
+from shmloader import _core, _torch_private
+from shmloader._codec.blame import unsendable
+from shmloader._codec.collate import collate_into
+from shmloader._codec.encode import encode
+from shmloader._codec.shelf import Shelved
+from shmloader._host.allocator import keep_heap_warm
+from shmloader._host.memory import host_memory
+from shmloader._transport.protocol import Protocol
+
+JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# Raised only by the watchdog, and only in a thread of its own.
+_STACK_SIGNAL = signal.SIGRTMAX - 5
+
+
+class Part(enum.Enum):
+    """Stands for a queue or the event among the worker loop's arguments."""
+
+    TASKS = enum.auto()
+    RESULTS = enum.auto()
+    DONE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Inherited:
+    """A descriptor that the worker gets as it starts, whichever way it starts."""
+
+    fd: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _inherit, (DupFd(self.fd),)
+
+
+def _inherit(passed: Any) -> Inherited:
+    fd = passed.detach()
+    os.set_inheritable(fd, False)
+    return Inherited(fd)
+
+
+@dataclass(frozen=True)
+class Wiring:
+    fds: tuple[Inherited, ...]  # The segment, our bell, the trainer's, the probe and the reports.
+    control_bytes: int
+    grows: bool
+    index: int
+    workers: int
+    ranks: int
+    trainer: int
+    leftovers: tuple[str, ...]
+    protocol: Protocol
+
+
+class _Tasks:
+    def __init__(self, link: _core.WorkerLink) -> None:
+        self._next_task = link.next_task
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        return self._next_task(timeout if block else 0)
+
+
+class _Results:
+    def __init__(self, link: _core.WorkerLink, wiring: Wiring) -> None:
+        self._link = link
+        self._index = wiring.index
+        self._protocol = wiring.protocol
+
+    def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
+        if self._link.send_plain(item):
+            return
+        ticket = self._protocol.ticket(item)
+        try:
+            draft = encode(item)
+        except Exception as cause:
+            # The worker loop calls us outside its own `try`.
+            if ticket is None:
+                raise unsendable("message", item, cause) from cause
+            item = self._error_result(ticket, self._protocol.content(item), cause)
+            draft = encode(item)
+        self._link.send(draft, ticket, self._protocol.is_batch(item))
+
+    def _error_result(self, ticket: int, batch: Any, cause: Exception) -> Any:
+        if isinstance(batch, _torch_private.ExceptionWrapper):
+            return self._protocol.error_result(ticket, self._index, batch)
+        error = unsendable("batch", batch, cause)
+        error.__cause__ = cause
+        where = f"in DataLoader worker process {self._index}"
+        return self._protocol.error_result(ticket, self._index, error, where)
+
+    def close(self) -> None:
+        pass
+
+    def cancel_join_thread(self) -> None:
+        pass
+
+
+class _Done:
+    def __init__(self, link: _core.WorkerLink) -> None:
+        self.is_set = link.stopped
+
+
+def main(wiring: Wiring, call: Shelved) -> None:
+    segment, own_bell, trainer_bell, probe, reports = (passed.fd for passed in wiring.fds)
+    # After a fork the original belongs to an object that the garbage collector may close.
+    reports = os.dup(reports)
+    try:
+        budget = functools.partial(
+            host_memory().refusal, workers=wiring.workers, ranks=wiring.ranks
+        )
+        link = _core.WorkerLink(
+            segment, own_bell, trainer_bell, wiring.control_bytes, budget if wiring.grows else None
+        )
+        _take_signals(link, wiring.trainer, reports)
+        link.watch(wiring.trainer, probe, _STACK_SIGNAL, reports, wiring.leftovers)
+        _torch_private.ignore_parent_changes()
+        collate_into(link)
+        keep_heap_warm()
+
+        worker_loop, args, kwargs = call.load()
+        parts = {
+            id(Part.TASKS): _Tasks(link),
+            id(Part.RESULTS): _Results(link, wiring),
+            id(Part.DONE): _Done(link),
+        }
+        worker_loop(
+            *(parts.get(id(value), value) for value in args),
+            **{name: parts.get(id(value), value) for name, value in kwargs.items()},
+        )
+        link.flush()
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.write(reports, traceback.format_exc().encode(errors="replace")[-32768:])
+        raise
+
+
+def _take_signals(link: _core.WorkerLink, trainer: int, reports: int) -> None:
+    def set_handlers(torch_sets_handlers: Any) -> None:
+        # torch's SIGTERM handler must not see a signal, and faulthandler chains to its others.
+        signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
+        faulthandler.disable()
+        torch_sets_handlers()
+        faulthandler.enable(reports, all_threads=True)
+        link.leave_signals_to(trainer)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
+
+    set_handlers(lambda: None)
+    _torch_private.wrap_signal_setup(set_handlers)
+    faulthandler.register(_STACK_SIGNAL, reports, all_threads=True)
