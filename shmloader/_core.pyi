@@ -6,6 +6,7 @@ import torch
 
 MIN_CONTROL_BYTES: int
 INLINE_BYTES: int
+BYPASS_CACHE_BYTES: int
 
 class DecodeError(Exception): ...
 
@@ -21,6 +22,7 @@ class Phase(enum.IntEnum):
     SENDING = 3
 
 def bind_torch(dtypes: list[torch.dtype], /) -> None: ...
+def stack_plain(samples: tuple[object, ...], out: torch.Tensor, /) -> bool: ...
 def process_running(pid: int, /) -> bool: ...
 
 class Segment:

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def make_loader(
-    dataset: Dataset[T] | Any,
+    dataset: Dataset[T],
     *args: Any,
     transport: Literal["ring", "stock"] = "ring",
     ring_bytes: int | str | None = None,

@@ -40,6 +40,7 @@ _collate_fn_map = _need(_UTILS, "collate.default_collate_fn_map")
 collate_tensors = _need(_UTILS, "collate.collate_tensor_fn")
 _BaseIterator = _need("torch.utils.data.dataloader", "_BaseDataLoaderIter")
 _WorkersIterator = _need("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter")
+_profiling = _need("torch.autograd", "_profiler_enabled")
 _new_shared = _need("torch", "UntypedStorage._new_shared")
 _get_shared_fd = _need("torch", "UntypedStorage._get_shared_fd")
 _rebuild_subclass = _need("torch._tensor", "_rebuild_from_type_v2")
@@ -113,6 +114,35 @@ def with_plain_base(
 
 # In the trainer.
 
+# All that `__next__` refers to in the versions of torch that _QuickIterator mirrors.
+_NEXT_USES = {
+    *("torch", "autograd", "profiler", "record_function", "_profile_name", "_sampler_iter"),
+    *("_reset", "_next_data", "_num_yielded", "_dataset_kind", "_DatasetKind", "Iterable"),
+    *("_IterableDataset_len_called", "_dataset", "_num_workers", "warnings", "warn", "format"),
+}
+
+
+class _QuickIterator(_WorkersIterator):  # type: ignore[misc,valid-type]
+    """Skips the profiler label around `next()` while nothing is profiling. Making that label
+    takes about as long as receiving a small batch."""
+
+    def __next__(self) -> Any:
+        if _profiling() or self._IterableDataset_len_called is not None:
+            return super().__next__()
+        batch = self._next_data()
+        self._num_yielded += 1
+        return batch
+
+
+def _next_is_as_mirrored() -> bool:
+    """False for a torch that does more there, and if a tool has patched it."""
+    method = _WorkersIterator.__next__
+    return (
+        getattr(method, "__module__", None) == _BaseIterator.__module__
+        and not hasattr(method, "__wrapped__")
+        and set(method.__code__.co_names) <= _NEXT_USES
+    )
+
 
 class LoaderIterator:
     """A multi-process iterator of torch, or a copy of it such as torchdata's. Held weakly."""
@@ -123,6 +153,7 @@ class LoaderIterator:
                 raise _unsupported(f"{type(iterator).__name__}.{name}")
         self._iterator = weakref.ref(iterator)
         self._loader = weakref.ref(loader)
+        self._is_torchs = type(iterator) is _WorkersIterator
         self.num_workers: int = iterator._num_workers
         self.prefetch_factor: int = iterator._prefetch_factor
         self.timeout: float = iterator._timeout
@@ -147,7 +178,10 @@ class LoaderIterator:
 
     def intercept(self, wait: Callable[[], Any], reset: Callable[..., None]) -> None:
         """Replace this one iterator's wait for a result, and its start of an epoch."""
-        vars(self._iterator()).update(_get_data=wait, _reset=reset)
+        iterator: Any = self._iterator()
+        iterator._get_data, iterator._reset = wait, reset
+        if self._is_torchs and _next_is_as_mirrored():
+            iterator.__class__ = _QuickIterator
 
     def reset(self, *args: Any, **kwargs: Any) -> None:
         iterator: Any = self._iterator()
@@ -173,7 +207,7 @@ class LoaderIterator:
         """Have a persistent loader start new workers for its next epoch."""
         iterator, loader = self._iterator(), self._loader()
         # Not torchdata's, whose state_dict() would then describe the start of an epoch.
-        if type(iterator) is _WorkersIterator and getattr(loader, "_iterator", None) is iterator:
+        if self._is_torchs and getattr(loader, "_iterator", None) is iterator:
             forget_iterator(loader)
 
 

@@ -1,5 +1,7 @@
 #include "core/parcel.h"
 
+#include "core/copy.h"
+
 namespace shmloader {
 namespace {
 
@@ -27,11 +29,11 @@ struct ViewRecord {
   std::uint32_t dims;
 };
 
-void copy_region(const Parcel& parcel, const Region& region, std::byte* into) {
+void copy_region(const Parcel& parcel, const Region& region, std::size_t total, std::byte* into) {
   if (region.compacted) {
     gather(parcel.views[region.view], into);
   } else {
-    std::memcpy(into, region.data, region.size);
+    copy_for_peer(into, region.data, region.size, total);
   }
 }
 
@@ -68,7 +70,7 @@ class HeadWriter {
     for (const auto& piece : parcel_.skeleton) at_ = std::ranges::copy(piece, at_).out;
     for (const Region& region : regions_) {
       if (!is_inline(region)) continue;
-      copy_region(parcel_, region, at_);
+      copy_region(parcel_, region, region.size, at_);
       at_ += region.size;
     }
   }
@@ -160,6 +162,8 @@ bool lies_within(const View& view, const std::vector<Bytes>& regions) {
 std::vector<Outgoing> pack(Parcel& parcel, WorkerEnd& end, const std::shared_ptr<void>& sources) {
   HeadWriter head(parcel, kInlineBytes);
   std::vector<Outgoing> parts(1);
+  std::size_t total = 0;
+  for (const Region& region : head.regions()) total += region.size;
   std::set<Slot> claimed;  // A block has one owner, so it can carry only one part.
   for (const Region& region : head.regions()) {
     if (head.is_inline(region)) continue;
@@ -169,7 +173,7 @@ std::vector<Outgoing> pack(Parcel& parcel, WorkerEnd& end, const std::shared_ptr
       parts.push_back({source, std::move(block), Route::kInPlace});
     } else if (block = end.allocate(region.size); block || region.compacted) {
       parts.push_back(destination(std::move(block), region.size));
-      copy_region(parcel, region, parts.back().bytes.data);
+      copy_region(parcel, region, total, parts.back().bytes.data);
     } else {
       parts.push_back({{region.data, region.size, sources}, nullptr, Route::kStreamed});
     }

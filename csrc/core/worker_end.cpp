@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "core/copy.h"
+
 namespace shmloader {
 
 WorkerEnd::WorkerEnd(Segment segment, std::size_t control_bytes, Doorbell own_bell,
@@ -97,7 +99,7 @@ Part WorkerEnd::hand_over(Outgoing part) {
   if (!ours_alone) {
     std::shared_ptr<Lease> copy = allocate(part.bytes.size);
     if (!copy) return Part::streamed({part.bytes.data, part.bytes.size, std::move(part.block)});
-    std::memcpy(copy->data(), part.bytes.data, part.bytes.size);
+    copy_for_peer(copy->data(), part.bytes.data, part.bytes.size, part.bytes.size);
     part = {{copy->data(), part.bytes.size, nullptr}, copy, Route::kCopied};
   }
   part.block->surrender();

@@ -39,13 +39,13 @@ inline py::object call_with_keyword(py::handle function, py::handle argument, py
   return checked(PyObject_Vectorcall(function.ptr(), stack, 1, keyword.ptr()));
 }
 
-// Runs `sleep` without the GIL, then lets Python's signal handlers run, and raise.
-template <class Sleep>
-void sleep_without_gil(Sleep sleep) {
+// Runs `work` without the GIL, then lets Python's signal handlers run, and raise.
+template <class Work>
+void without_gil(Work work) {
   std::exception_ptr error;
   PyThreadState* const state = PyEval_SaveThread();
   try {
-    sleep();
+    work();
   } catch (const std::exception&) {
     error = std::current_exception();
   }
@@ -64,11 +64,13 @@ class Deadline {
  public:
   explicit Deadline(std::optional<double> seconds) : seconds_(seconds) {}
 
+  double spent() const {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+  }
   // Milliseconds for the next sleep: 0 once the time is up, -1 if it never is.
   int remaining_ms() const {
     if (!seconds_) return -1;
-    const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start_;
-    const double left = *seconds_ - spent.count();
+    const double left = *seconds_ - spent();
     return left > 0 ? static_cast<int>(std::min(left, 3600.0) * 1000) + 1 : 0;
   }
 

@@ -2,6 +2,7 @@
 
 #include <pybind11/numpy.h>
 
+#include "core/copy.h"
 #include "python/buffer.h"
 
 namespace shmloader {
@@ -201,6 +202,33 @@ py::list build_leaves(Unpacked& parcel) {
                       : build_array(view, parcel.regions[region]));
   }
   return leaves;
+}
+
+bool stack_plain(const py::tuple& samples, py::handle out) {
+  std::vector<py::object> storages(samples.size() + 1);
+  const std::optional<View> whole = describe_tensor(out, storages.back());
+  if (!whole || !whole->data || !whole->c_contiguous() || whole->shape.empty() ||
+      whole->shape[0] != std::ssize(samples)) {
+    return false;
+  }
+  std::vector<const std::byte*> sources;
+  for (const py::handle sample : samples) {
+    if (!py::type::handle_of(sample).is(torch->tensor)) return false;
+    const std::optional<View> view = describe_tensor(sample, storages[sources.size()]);
+    if (!view || view->tag != whole->tag || !view->c_contiguous() ||
+        !std::ranges::equal(view->shape, std::span(whole->shape).subspan(1))) {
+      return false;
+    }
+    sources.push_back(view->data);
+  }
+  const std::size_t total = whole->element_bytes();
+  const std::size_t size = total / sources.size();
+  without_gil([&] {
+    for (std::size_t i = 0; i < sources.size(); ++i) {
+      copy_for_peer(whole->data + i * size, sources[i], size, total);
+    }
+  });
+  return true;
 }
 
 py::object tensor_over(Bytes bytes, py::handle dtype, const std::vector<std::int64_t>& shape) {

@@ -17,6 +17,10 @@ std::optional<View> describe_leaf(py::handle object, py::object& owner);
 // A tensor or array for each view.
 py::list build_leaves(Unpacked& parcel);
 
+// Does torch.stack(samples, out=out) and returns true, if that is nothing but one copy of bytes
+// for each sample. It is for an `out` too large for the cache, where it is about twice as fast.
+bool stack_plain(const py::tuple& samples, py::handle out);
+
 // A contiguous tensor over all of `bytes`.
 py::object tensor_over(Bytes bytes, py::handle dtype, const std::vector<std::int64_t>& shape);
 

@@ -3,6 +3,7 @@
 #include <pybind11/native_enum.h>
 #include <pybind11/stl.h>
 
+#include "core/copy.h"
 #include "core/watchdog.h"
 #include "python/buffer.h"
 #include "python/leaves.h"
@@ -32,6 +33,8 @@ void bind_errors(py::module_& m) {
 void bind_basics(py::module_& m) {
   m.attr("MIN_CONTROL_BYTES") = kMinControlBytes;
   m.attr("INLINE_BYTES") = kInlineBytes;
+  m.attr("BYPASS_CACHE_BYTES") = kBypassCacheBytes;
+  m.def("stack_plain", stack_plain);
   m.def("bind_torch", bind_torch);
   m.def("process_running", process_running);
 

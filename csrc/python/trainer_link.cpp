@@ -1,5 +1,7 @@
 #include "python/trainer_link.h"
 
+#include <sched.h>
+
 namespace shmloader {
 
 bool TrainerLink::send_plain(py::handle task) {
@@ -24,15 +26,28 @@ void TrainerLink::close() {
 }
 
 py::object Inbox::receive(std::optional<double> timeout) {
+  // Waking a halted core costs more than a small batch takes to make. So when the last wait was
+  // that short we stay up, and yield: a worker that wants this core still gets it.
+  constexpr double kSpinSeconds = 100e-6;
   const Deadline deadline(timeout);
-  while (!std::exchange(interrupted_, false)) {
-    if (const auto position = poll()) return take(*position);
+  for (bool waited = false; !std::exchange(interrupted_, false); waited = true) {
+    if (const auto position = poll()) {
+      if (waited) spin_ = deadline.spent() < 3 * kSpinSeconds;
+      return take(*position);
+    }
     const int ms = deadline.remaining_ms();
-    if (ms == 0) break;
+    if (ms == 0) {
+      spin_ = false;
+      break;
+    }
+    if (spin_ && deadline.spent() < kSpinSeconds) {
+      without_gil(::sched_yield);
+      continue;
+    }
     const bool quiet = std::ranges::all_of(
         links_, [](const auto& link) { return !link->end() || link->end()->arm(); });
     // Without the sleep too, so that a long stream leaves room for other threads and Ctrl-C.
-    sleep_without_gil([&] {
+    without_gil([&] {
       if (quiet) bell_->wait(ms);
     });
     for (const auto& link : links_) {

@@ -61,6 +61,7 @@ class Inbox {
   std::vector<std::shared_ptr<TrainerLink>> links_;
   std::size_t next_ = 0;
   bool interrupted_ = false;
+  bool spin_ = false;
   bool streamed_ = false;
 };
 

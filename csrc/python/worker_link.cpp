@@ -25,7 +25,7 @@ py::object WorkerLink::next_task(std::optional<double> timeout) {
       py::set_error(py::module_::import("queue").attr("Empty"), "");
       throw py::error_already_set();
     }
-    sleep_without_gil([&] { end_->wait(ms); });
+    without_gil([&] { end_->wait(ms); });
   }
   return py::none();
 }
@@ -62,7 +62,7 @@ void WorkerLink::send(Draft& draft, Label label) {
 void WorkerLink::flush() {
   check_owner();
   if (!staged_.empty()) end_->post(std::exchange(staged_, {}));
-  while (!end_->ordered(kStop) && !end_->pump()) sleep_without_gil([&] { end_->wait(-1); });
+  while (!end_->ordered(kStop) && !end_->pump()) without_gil([&] { end_->wait(-1); });
 }
 
 py::object WorkerLink::empty(const std::vector<std::int64_t>& shape, py::handle dtype,

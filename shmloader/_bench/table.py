@@ -59,7 +59,7 @@ def render(host: Row, rows: Sequence[Row]) -> str:
     ]
     for persistent in (True, False):
         if table := [_cells(row) for row in rows if row["persistent_workers"] == persistent]:
-            names = list(max(table, key=len))
+            names = list(dict.fromkeys(name for cells in table for name in cells))
             lines = [names, *([cells.get(name, "-") for name in names] for cells in table)]
             blocks.append(f"persistent_workers={persistent}\n{columns(lines)}")
     notes = [

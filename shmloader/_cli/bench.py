@@ -16,12 +16,15 @@ from shmloader._bench import custom, standard, table
 from shmloader._bench.measure import describe_host
 from shmloader._bench.workloads import WORKLOADS
 
+_logged: set[str] = set()
+
 
 def show_progress(subject: str, stage: str) -> None:
-    """One line that rewrites itself on a terminal. In a log, one line for each race."""
+    """One line that rewrites itself on a terminal. In a log, one line for each subject."""
     if sys.stderr.isatty():
         print(f"\r\x1b[K{subject} {stage}", end="", file=sys.stderr, flush=True)
-    elif stage == "warm-up: stock":
+    elif subject not in _logged:
+        _logged.add(subject)
         print(f"{subject} measuring", file=sys.stderr, flush=True)
 
 

@@ -46,7 +46,15 @@ def _stack(batch: Any, *, collate_fn_map: Any = None) -> Any:
         or first.is_quantized
     ):
         return _torch_private.collate_tensors(batch, collate_fn_map=collate_fn_map)
-    shape, dtype = (len(batch), *first.shape), first.dtype
-    out = _link.empty(shape, dtype, dtype.itemsize) if _link else None
+    shape, size = (len(batch), *first.shape), len(batch) * first.nbytes
+    out = None
+    if _link and size >= _core.INLINE_BYTES:
+        out = _link.empty(shape, first.dtype, first.itemsize)
+    if out is None:
+        out = first.new_empty(shape)
+    # The native copy has a cost for each sample, which only large ones repay.
+    large = size >= _core.BYPASS_CACHE_BYTES and first.nbytes >= _core.INLINE_BYTES
+    if large and _core.stack_plain(tuple(batch), out):
+        return out
     # Always with `out`, as in a stock worker: it decides the dtype and the strides.
-    return torch.stack(batch, out=first.new_empty(shape) if out is None else out)
+    return torch.stack(batch, out=out)

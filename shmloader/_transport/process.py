@@ -123,7 +123,7 @@ _CLASSES = {"fork": _ForkProcess, "spawn": _SpawnProcess, "forkserver": _ForkSer
 
 
 def create_process(start_method: str, channel: Channel, *args: object) -> RingProcess:
-    process = _CLASSES[start_method](target=worker.main, args=args)
+    process: RingProcess = _CLASSES[start_method](target=worker.main, args=args)
     process.name = process.name.replace(type(process).__name__, "RingProcess")
     process.channel = channel
     process._owner = os.getpid()
