@@ -1,0 +1,31 @@
+import gc
+import multiprocessing
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("support")
+
+# OpenMP's thread pool does not survive a fork.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def end_leftover_workers():
+    yield
+    if multiprocessing.active_children():
+        gc.collect()
+    for child in multiprocessing.active_children():
+        child.kill()
+        child.join()
+
+
+@pytest.fixture(params=["fork", "spawn", "forkserver"])
+def start_method(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True, scope="session")
+def fork_by_default():
+    """Many tests use closures as datasets. Those that are about start methods name one."""
+    multiprocessing.set_start_method("fork", force=True)

@@ -1,0 +1,1 @@
+"""Shared by the tests: datasets, comparisons, child interpreters and restricted hosts."""
