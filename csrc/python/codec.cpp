@@ -205,11 +205,15 @@ void Draft::write(const py::object& chunk) {
 }
 
 py::object decode(Unpacked& parcel) {
-  const py::list leaves = build_leaves(parcel);
+  const py::object leaves = checked(PyObject_GetIter(build_leaves(parcel).ptr()));
   // pickle copies what it takes from the skeleton, so nothing refers to this view afterwards.
   const auto skeleton = py::memoryview::from_memory(
       parcel.skeleton.data(), static_cast<py::ssize_t>(parcel.skeleton.size()));
-  return call_with_keyword(pickle_loads, skeleton, buffers_keyword, leaves);
+  py::object item = call_with_keyword(pickle_loads, skeleton, buffers_keyword, leaves);
+  if (py::reinterpret_steal<py::object>(PyIter_Next(leaves.ptr()))) {
+    throw CorruptSegment("a batch has more tensors than places for them");
+  }
+  return item;
 }
 
 py::object decode_task(Bytes task) {
