@@ -98,6 +98,7 @@ class Fleet:
 
     def check(self) -> None:
         """Raise the failure that has ended this iterator, if there is one."""
+        self._check_owner()
         for process in self.processes:
             if not self.failure and not process.channel.dismissed and not process.is_alive():
                 self.failure = (
@@ -106,6 +107,13 @@ class Fleet:
                 )
         if self.failure:
             raise self.failure[0](self.failure[1])
+
+    def _check_owner(self) -> None:
+        if os.getpid() != self._owner:
+            raise ShmLoaderError(
+                "this DataLoader's workers belong to the process that this one was forked from. "
+                "Make a new DataLoader here."
+            )
 
     def begin_epoch(self) -> None:
         self._oom_kills = host_memory().oom_kills()
@@ -118,11 +126,7 @@ class Fleet:
         self.inbox.interrupt()
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        if os.getpid() != self._owner:
-            raise ShmLoaderError(
-                "this DataLoader's workers belong to the process that this one was forked from. "
-                "Make a new DataLoader here."
-            )
+        self._check_owner()
         timeout = timeout if block else 0
         item = None
         if self._own_items:

@@ -1,4 +1,4 @@
-"""Runs part of a test in a new interpreter, where it may change limits, get signals or be killed."""
+"""Runs part of a test in a new interpreter, which may change limits, get signals or be killed."""
 
 import contextlib
 import os

@@ -1,0 +1,39 @@
+import json
+import subprocess
+import sys
+
+from support import hosts
+from support.fresh import environment
+
+from shmloader._cli.doctor import render
+
+
+def doctor(*wrapper, flags=("--json",)):
+    command = [*wrapper, sys.executable, "-m", "shmloader", "doctor", *flags]
+    return subprocess.run(command, env=environment(), capture_output=True, text=True)
+
+
+def test_a_healthy_host():
+    done = doctor(*hosts.with_dev_shm("size=1g"), flags=())
+    assert done.returncode == 0
+    for text in ("1 GiB, 1 GiB free", "ulimit -n", "Container memory", "memfd"):
+        assert text in done.stdout
+    assert done.stdout.endswith("  stock  works\n  ring   works\n")
+
+
+def test_a_host_where_only_the_ring_works():
+    done = doctor(*hosts.with_dev_shm("ro,size=64m"), "prlimit", "--nofile=300")
+    report = json.loads(done.stdout)
+    assert done.returncode == 0
+    assert (report["dev_shm"]["size_bytes"], report["dev_shm"]["writable"]) == (64 << 20, False)
+    assert report["limits"]["open_files"] == 300
+    assert report["transports"]["ring"] == {"works": True, "reason": None}
+    assert "stock  fails: OSError: [Errno 30] Read-only file system" in render(report)
+
+
+def test_a_host_where_the_ring_does_not_work():
+    done = doctor("prlimit", "--fsize=4096")
+    report = json.loads(done.stdout)
+    assert done.returncode == 1
+    assert "ulimit -f" in report["backing"]["error"]
+    assert "ulimit -f" in report["transports"]["ring"]["reason"]

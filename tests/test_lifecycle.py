@@ -1,0 +1,273 @@
+"""Forks, signals and shutdown: nothing hangs, and nothing lingers."""
+
+import errno
+import gc
+import itertools
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+
+import pytest
+from support import hosts, procfs
+from support.data import Items, MiB, Patterns
+from support.fresh import Fresh, run_fresh, wait_for
+from support.pinning import pretend_accelerator
+
+from shmloader import ShmLoaderError, WorkerDiedError, _core, make_loader
+
+
+def helper_leaves_by_sys_exit(pin):
+    if pin:
+        pretend_accelerator()
+    dataset, seen = Patterns(64), []
+    for batch in make_loader(dataset, 4, num_workers=2, pin_memory=pin, persistent_workers=True):
+        if len(seen) == 8:
+            if (pid := os.fork()) == 0:
+                sys.exit(0)
+            assert os.waitpid(pid, 0)[1] == 0
+        seen += dataset.check(batch)
+    return seen
+
+
+@pytest.mark.parametrize("pin", [False, True])
+def test_a_forked_helper_that_leaves_by_sys_exit(pin):
+    with Fresh(helper_leaves_by_sys_exit, pin) as child:
+        assert child.result() == list(range(64))
+        assert "Error" not in child.output
+
+
+def collected_in_a_worker():
+    gc.disable()
+    dataset = Patterns(32)
+    abandoned = [iter(make_loader(dataset, 4, num_workers=2))]
+    abandoned.append(abandoned)
+    first = next(abandoned[0])
+
+    def collect(index):
+        abandoned.clear()
+        gc.collect()
+        return index
+
+    assert list(make_loader(Items(collect, 4), None, num_workers=2)) == [0, 1, 2, 3]
+    dataset.check_epoch([first, *abandoned[0]])
+
+
+def test_an_iterator_collected_inside_a_later_loaders_worker():
+    with Fresh(collected_in_a_worker) as child:
+        child.result()
+        assert child.output == ""
+
+
+def test_an_inherited_iterator_refuses_to_run():
+    batches = iter(make_loader(range(4), None, num_workers=1))
+    if (pid := os.fork()) == 0:
+        try:
+            next(batches)
+        except ShmLoaderError as error:
+            os._exit("forked from" not in str(error))
+        finally:
+            os._exit(2)
+    assert os.waitpid(pid, 0)[1] == 0
+    assert list(batches) == [0, 1, 2, 3]
+
+
+class Slow(Patterns):
+    def __getitem__(self, index):
+        time.sleep(0.003)
+        return super().__getitem__(index)
+
+
+def interrupted_like_a_notebook(method, pin):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if pin:
+        pretend_accelerator()
+    dataset = Slow(32)
+    loader = make_loader(
+        dataset,
+        4,
+        num_workers=2,
+        persistent_workers=True,
+        ring_bytes="64KiB",
+        multiprocessing_context=method,
+        pin_memory=pin,
+    )
+    dataset.check_epoch(loader)
+    # Breaking early leaves tasks behind, so many interrupts land in the next epoch's handshake.
+    for delay in range(1, 60, 6):
+        timer = threading.Timer(delay / 1000, os.killpg, (0, signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            while True:
+                next(iter(loader))
+        timer.join()
+        dataset.check_epoch(loader)
+    return True
+
+
+@pytest.mark.parametrize(
+    ("method", "pin"), [("fork", False), ("fork", True), ("spawn", False), ("forkserver", False)]
+)
+def test_ctrl_c_to_all_processes_then_a_whole_epoch(method, pin):
+    assert run_fresh(interrupted_like_a_notebook, method, pin)
+
+
+def interrupted_during_start_up():
+    signal.signal(signal.SIGINT, lambda *_: None)
+    batches = iter(make_loader(range(4), None, num_workers=1, multiprocessing_context="spawn"))
+    os.killpg(0, signal.SIGINT)
+    return list(batches)
+
+
+def test_ctrl_c_while_a_spawned_worker_is_still_importing():
+    assert run_fresh(interrupted_during_start_up) == [0, 1, 2, 3]
+
+
+@pytest.fixture
+def interrupt_in():
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    main = threading.main_thread().ident
+    yield lambda s: threading.Timer(s, signal.pthread_kill, (main, signal.SIGUSR1)).start()
+    signal.signal(signal.SIGUSR1, previous)
+
+
+def test_an_interrupt_in_the_middle_of_a_message_loses_nothing(interrupt_in):
+    dataset = Patterns(4, 4 * MiB)
+    batches = iter(make_loader(dataset, num_workers=1, ring_bytes="64KiB"))
+    [worker] = batches._workers
+    wait_for(lambda: worker.channel.link.status().phase is _core.Phase.SENDING)
+    time.sleep(0.1)
+    os.kill(worker.pid, signal.SIGSTOP)
+    with pytest.raises(KeyboardInterrupt):
+        interrupt_in(0.3)
+        next(batches)
+    os.kill(worker.pid, signal.SIGCONT)
+    dataset.check_epoch(batches)
+
+
+@pytest.mark.parametrize("pin", [False, True])
+def test_a_batch_that_the_iterator_dropped_is_an_error_and_not_a_hang(pin, monkeypatch):
+    if pin:
+        pretend_accelerator(monkeypatch.setattr)
+    loader = make_loader(range(6), None, num_workers=1, persistent_workers=True, pin_memory=pin)
+    batches = iter(loader)
+    batches._get_data()  # As if an interrupt had come before the iterator stored this.
+    with pytest.raises(ShmLoaderError, match="will never come"):
+        next(batches)
+    assert list(loader) == list(range(6))
+
+
+def terminated_with_a_handler(method):
+    dataset, seen, signals = Slow(64), [], []
+    loader = make_loader(dataset, 4, num_workers=2, multiprocessing_context=method)
+    for batch in loader:
+        if len(seen) == 8:
+            signal.signal(signal.SIGTERM, lambda *_: signals.append("caught"))
+            os.killpg(0, signal.SIGTERM)
+        seen += dataset.check(batch)
+    return seen, signals
+
+
+def test_sigterm_to_the_whole_job_while_the_trainer_has_a_handler(start_method):
+    assert run_fresh(terminated_with_a_handler, start_method) == (list(range(64)), ["caught"])
+
+
+def test_sigterm_to_one_worker_is_a_death_if_the_trainer_has_no_handler():
+    batches = iter(make_loader(Slow(10_000), 4, num_workers=1))
+    next(batches)
+    os.kill(batches._workers[0].pid, signal.SIGTERM)
+    with pytest.raises(WorkerDiedError, match="SIGTERM"):
+        list(batches)
+
+
+def seconds_to_drop(loader, phase):
+    batches = iter(loader)
+    workers = list(batches._workers)
+    wait_for(lambda: all(worker.channel.link.status().phase is phase for worker in workers))
+    start = time.monotonic()
+    del batches
+    assert not any(procfs.running(worker.pid) for worker in workers)
+    return time.monotonic() - start
+
+
+def test_stuck_workers_share_one_grace_period():
+    loader = make_loader(Items(lambda _: time.sleep(100), 10), num_workers=4)
+    assert 4.9 < seconds_to_drop(loader, _core.Phase.LOADING) < 7
+
+
+def test_workers_that_wait_on_the_ring_leave_at_once():
+    loader = make_loader(Patterns(100, MiB), num_workers=4, ring_bytes="64KiB")
+    assert seconds_to_drop(loader, _core.Phase.SENDING) < 2
+
+
+def never_returns(index):
+    time.sleep(1000)
+
+
+def trainer_with_all_kinds_of_worker(method, pidfd, then):
+    if not pidfd:
+        hosts.deny("pidfd_open", error=errno.ENOSYS)
+    options = {"num_workers": 1, "multiprocessing_context": method}
+    iterators = {
+        _core.Phase.IDLE: iter(make_loader(Patterns(100), **options)),
+        _core.Phase.SENDING: iter(make_loader(Patterns(100, MiB), ring_bytes=1, **options)),
+        _core.Phase.LOADING: iter(make_loader(Items(never_returns, 9), **options)),
+    }
+    for phase, iterator in iterators.items():
+        link = iterator._workers[0].channel.link
+        wait_for(lambda link=link, phase=phase: link.status().phase is phase, 60)
+    globals()["kept_until_exit"] = iterators
+    print("workers", *(iterator._workers[0].pid for iterator in iterators.values()))
+    if then == "wait":
+        signal.pause()
+
+
+def group_members(group):
+    def in_group(pid):
+        try:
+            return os.getpgid(pid) == group and procfs.running(pid)
+        except ProcessLookupError:
+            return False
+
+    return [pid for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if in_group(pid)]
+
+
+@pytest.mark.parametrize(
+    ("method", "pidfd"), [("fork", True), ("fork", False), ("spawn", True), ("forkserver", True)]
+)
+def test_nothing_outlives_a_killed_trainer(method, pidfd, tmp_path):
+    env = {"TMPDIR": str(tmp_path)}
+    with Fresh(trainer_with_all_kinds_of_worker, method, pidfd, "wait", env=env) as trainer:
+        workers = list(map(int, trainer.line("workers").split()))
+        trainer.process.kill()
+        wait_for(lambda: not any(map(procfs.running, workers)), timeout=1)
+        wait_for(lambda: not group_members(trainer.process.pid))
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_trainer_that_ends_with_live_iterators_ends_quietly():
+    with Fresh(trainer_with_all_kinds_of_worker, "fork", True, "exit") as trainer:
+        trainer.line("workers")
+        trainer.result(timeout=4.5)
+        assert not group_members(trainer.process.pid)
+        assert len(trainer.output.splitlines()) == 1
+
+
+def loader_in_a_child_process():
+    """As under torch.multiprocessing.spawn, where no atexit handler runs."""
+
+    def rank():
+        globals()["kept_until_exit"] = batches = iter(make_loader(range(99), None, num_workers=2))
+        assert list(itertools.islice(batches, 3)) == [0, 1, 2]
+
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    process = multiprocessing.Process(target=rank)
+    process.start()
+    process.join(4.5)
+    return process.exitcode
+
+
+def test_a_trainer_that_is_itself_a_child_process():
+    assert run_fresh(loader_in_a_child_process) == 0

@@ -1,0 +1,161 @@
+"""How much a loader holds while it runs, and what it leaves when it ends."""
+
+import gc
+import itertools
+import os
+import time
+import warnings
+
+import pytest
+from support import hosts, procfs
+from support.data import Items, KiB, MiB, Patterns, pattern
+from support.fresh import run_fresh, wait_for
+from support.pinning import pretend_accelerator
+
+from shmloader import make_loader, stats
+
+
+@pytest.mark.parametrize("prefetch", [1, 2, 4])
+def test_steady_state_holds_prefetch_plus_two_batches_at_any_length(prefetch):
+    for batches in (30, 300):
+        loader = make_loader(Patterns(batches, MiB), num_workers=2, prefetch_factor=prefetch)
+        for _ in loader:
+            time.sleep(0.001)
+        # One more MiB for each worker's rings and its last step of growth.
+        assert stats(loader).segment_bytes <= 2 * (prefetch + 2 + 1.5) * MiB
+        assert stats(loader).high_water_bytes <= 2 * (prefetch + 2) * MiB
+        assert stats(loader).zero_copy == batches
+
+
+def test_batches_of_varying_size_do_not_fragment_the_arena():
+    loader = make_loader(
+        Items(lambda i: pattern(i, (50 + i * 37 % 950) * KiB), 2000), num_workers=1
+    )
+    assert sum(1 for _ in loader) == 2000
+    assert stats(loader).segment_bytes <= 7 * MiB
+
+
+def idle_cpu(pin):
+    if pin:
+        pretend_accelerator()
+    batches = iter(make_loader(Patterns(100), 4, num_workers=2, pin_memory=pin))
+    next(batches)
+    pids = [os.getpid(), *(worker.pid for worker in batches._workers)]
+    time.sleep(0.5)
+    before = sum(map(procfs.cpu_seconds, pids))
+    time.sleep(1.5)
+    return sum(map(procfs.cpu_seconds, pids)) - before
+
+
+@pytest.mark.parametrize("pin", [False, True])
+def test_an_idle_loader_uses_no_cpu(pin):
+    assert run_fresh(idle_cpu, pin) <= 0.03
+
+
+def test_closing_gives_back_all_but_the_kept_bytes():
+    dataset = Patterns(20, 2 * MiB)
+    before = set(procfs.segment_files())
+    batches = iter(make_loader(dataset, num_workers=1, ring_bytes="64MiB"))
+    [path] = set(procfs.segment_files()) - before
+    with open(path, "rb") as segment:
+        kept = [batch for index, batch in enumerate(batches) if index in (3, 11)]
+        header = max(8 * KiB, os.sysconf("SC_PAGESIZE"))
+        assert procfs.allocated_bytes([segment.fileno()]) == 4 * MiB + header
+        assert [dataset.check(batch) for batch in kept] == [[3], [11]]
+        kept.pop()
+        assert procfs.allocated_bytes([segment.fileno()]) == 2 * MiB + header
+        assert dataset.check(kept[0]) == [3]
+
+
+def two_hundred_epochs(persistent):
+    dataset = Patterns(32)
+    loader = make_loader(dataset, 4, num_workers=2, persistent_workers=persistent)
+    marks = []
+    for epoch in range(200):
+        for batch in itertools.islice(loader, epoch % 10):
+            dataset.check(batch)
+        if epoch in (39, 199):
+            del batch
+            gc.collect()
+            segments = procfs.allocated_bytes(procfs.segment_files())
+            marks.append((procfs.footprint(), procfs.status("RssAnon") * KiB, segments))
+    return marks
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_two_hundred_epochs_leave_everything_flat(persistent):
+    (footprint, heap, segments), last = run_fresh(two_hundred_epochs, persistent)
+    assert last[0] == footprint
+    assert last[1] - heap < MiB
+    assert last[2] - segments <= 512 * KiB
+    assert persistent or last[0]["segment mappings"] == last[2] == 0
+
+
+def under_a_tight_limit():
+    dataset = Patterns(24, 4 * MiB)
+    loader = make_loader(dataset, 4, num_workers=2)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            dataset.check_epoch(loader)
+    return [str(w.message) for w in caught if "shmloader" in str(w.message)], stats(loader)
+
+
+def pretend_limit(tmp_path, limit, used):
+    """Shows the child a fixture tree in place of the real cgroups."""
+    for name, text in {"memory.max": limit, "memory.current": used, "memory.stat": ""}.items():
+        (tmp_path / name).write_text(str(text))
+    (tmp_path / "cgroup").write_text("0::/\n")
+    (tmp_path / "mountinfo").write_text(f"1 1 0:1 / {tmp_path} rw - cgroup2 cgroup2 rw\n")
+    return hosts.with_mounts(
+        f"for f in cgroup mountinfo; do mount --bind {tmp_path}/$f /proc/$$/$f; done"
+    )
+
+
+def test_short_memory_streams_and_warns_once_with_the_numbers(tmp_path):
+    wrapper = pretend_limit(tmp_path, 512 * MiB, 460 * MiB)
+    [warning], seen = run_fresh(under_a_tight_limit, wrapper=wrapper)
+    assert "needs 16384 KiB more" in warning
+    assert "memory limit of 512 MiB leaves 20 MiB for 2 workers" in warning
+    assert seen.streamed == 12
+    assert seen.segment_bytes < MiB
+
+
+def test_automatic_sizing_leaves_room_for_the_other_ranks(tmp_path):
+    wrapper = pretend_limit(tmp_path, 512 * MiB, 400 * MiB)
+    caught, seen = run_fresh(under_a_tight_limit, wrapper=wrapper)
+    assert (caught, seen.zero_copy) == ([], 12)
+    [warning], seen = run_fresh(under_a_tight_limit, wrapper=wrapper, env={"LOCAL_WORLD_SIZE": "8"})
+    assert "for 2 workers on each of 8 ranks" in warning
+    assert seen.streamed == 12
+
+
+def page_faults_per_batch():
+    def make(index):
+        return pattern(index, 512 * KiB)
+
+    batches = iter(make_loader(Items(make, 32 * 40), 32, num_workers=1))
+    [worker] = batches._workers
+
+    def faults():
+        with open(f"/proc/{worker.pid}/stat") as stat:
+            return int(stat.read().rpartition(")")[2].split()[7])
+
+    for _ in range(15):
+        next(batches)
+    before = faults()
+    for _ in range(20):
+        next(batches)
+    return (faults() - before) / 20
+
+
+def test_a_worker_keeps_its_heap_warm_unless_the_user_tuned_malloc():
+    assert run_fresh(page_faults_per_batch) < 500
+    assert run_fresh(page_faults_per_batch, env={"MALLOC_MMAP_THRESHOLD_": "65536"}) > 2000
+
+
+def test_nothing_is_left_open_after_an_epoch():
+    gc.collect()
+    before = procfs.footprint()
+    Patterns(8).check_epoch(make_loader(Patterns(8), 4, num_workers=2))
+    assert wait_for(lambda: all(n <= before[name] for name, n in procfs.footprint().items()))

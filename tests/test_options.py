@@ -1,0 +1,278 @@
+"""Every DataLoader option gives the batches that stock gives."""
+
+import copy
+import gc
+import itertools
+import multiprocessing
+import pickle
+import random
+import threading
+
+import numpy as np
+import pytest
+import torch
+from support.data import Items, KiB, Patterns, as_is, assert_same, pattern
+from torch.utils import data
+
+import shmloader
+from shmloader import RingContext, make_loader
+
+
+def augmented(index):
+    """Uses all three generators that a worker seeds."""
+    return {
+        "image": torch.rand(3, 32, 32) + index,
+        "noise": np.random.rand(4),
+        "coin": random.random(),
+        "index": index,
+        "name": f"sample {index}",
+    }
+
+
+class Stream(data.IterableDataset):
+    """Its workers run out at different times."""
+
+    def __iter__(self):
+        worker = data.get_worker_info()
+        for index in range(5 + 9 * worker.id if worker else 14):
+            yield augmented(index)
+
+
+class Batched(data.Dataset):
+    def __len__(self):
+        return 20
+
+    def __getitems__(self, indices):
+        return [augmented(-index) for index in indices]
+
+
+def reseed(worker):
+    np.random.seed(100 + worker)
+
+
+def collate_twice(samples):
+    return data.default_collate(samples), data.default_collate(samples[::-1])
+
+
+MAP = Items(augmented, 37)
+OPTIONS = {
+    "defaults": lambda: {"batch_size": 1},
+    "shuffle": lambda: {"shuffle": True},
+    "generator": lambda: {"shuffle": True, "generator": torch.Generator().manual_seed(5)},
+    "drop_last": lambda: {"drop_last": True},
+    "sampler": lambda: {"sampler": data.WeightedRandomSampler(torch.rand(37), 50)},
+    "distributed sampler": lambda: {"sampler": data.DistributedSampler(MAP, 3, 1)},
+    "batch_sampler": lambda: {"batch_size": 1, "batch_sampler": [[3], [1, 2], [9, 9, 9]]},
+    "tensor indices": lambda: {"batch_size": 1, "batch_sampler": torch.randperm(37).split(5)},
+    "array indices": lambda: {"batch_size": 1, "batch_sampler": np.arange(36).reshape(6, 6)},
+    "batch_size=None": lambda: {"batch_size": None},
+    "collate as is": lambda: {"collate_fn": as_is},
+    "collate calls default": lambda: {"collate_fn": collate_twice},
+    "worker_init_fn": lambda: {"worker_init_fn": reseed},
+    "persistent": lambda: {"persistent_workers": True, "shuffle": True},
+    "prefetch 1": lambda: {"prefetch_factor": 1},
+    "prefetch 7": lambda: {"prefetch_factor": 7},
+    "timeout": lambda: {"timeout": 60},
+    "no workers": lambda: {"num_workers": 0},
+    "one worker": lambda: {"num_workers": 1},
+    "five workers": lambda: {"num_workers": 5},
+    "empty": lambda: {"dataset": Items(augmented, 0)},
+    "__getitems__": lambda: {"dataset": Batched()},
+    "iterable": lambda: {"dataset": Stream(), "num_workers": 3},
+    "iterable unbatched": lambda: {"dataset": Stream(), "batch_size": None},
+    "iterable drop_last": lambda: {"dataset": Stream(), "drop_last": True},
+    "iterable persistent": lambda: {"dataset": Stream(), "persistent_workers": True},
+}
+
+
+def epochs(factory, options, count=2, **extra):
+    for seed in (torch.manual_seed, np.random.seed, random.seed):
+        seed(1)
+    loader = factory(**{"dataset": MAP, "batch_size": 4, "num_workers": 2, **options(), **extra})
+    return [list(loader) for _ in range(count)], torch.rand(1)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_same_batches_as_stock(name):
+    expected = epochs(data.DataLoader, OPTIONS[name])
+    assert_same(epochs(make_loader, OPTIONS[name]), expected)
+    assert_same(epochs(make_loader, OPTIONS[name], ring_bytes="32KiB"), expected)
+
+
+@pytest.mark.parametrize("name", ["persistent", "iterable persistent"])
+def test_same_batches_under_each_start_method(name, start_method):
+    got = epochs(make_loader, OPTIONS[name], multiprocessing_context=start_method)
+    assert_same(got, epochs(data.DataLoader, OPTIONS[name]))
+
+
+@pytest.mark.skipif(not hasattr(data.DataLoader([]), "in_order"), reason="needs torch 2.6")
+def test_in_order_false_overtakes_a_slow_worker():
+    release = multiprocessing.Event()
+
+    def make(index):
+        assert index > 0 or release.wait(60)
+        return pattern(index, 64 * KiB), index
+
+    seen = []
+    for row, index in make_loader(Items(make, 20), None, num_workers=2, in_order=False):
+        assert torch.equal(row, pattern(index, 64 * KiB))
+        seen.append(index)
+        release.set()
+    assert seen[0] == 1
+    assert sorted(seen) == list(range(20))
+
+
+def test_an_exception_comes_in_its_turn_and_the_epoch_goes_on():
+    def make(index):
+        if index == 3:
+            raise KeyError("no such sample")
+        return index
+
+    batches = iter(make_loader(Items(make, 6), None, num_workers=2))
+    assert list(itertools.islice(batches, 3)) == [0, 1, 2]
+    with pytest.raises(KeyError, match=r"(?s)worker process 1.*in make.*no such sample"):
+        next(batches)
+    assert list(batches) == [4, 5]
+
+
+def test_an_exception_of_a_local_class_arrives_as_its_base():
+    class Local(ValueError):
+        pass
+
+    def make(index):
+        raise Local("bad sample")
+
+    with pytest.raises(ValueError, match="Local: bad sample"):
+        next(iter(make_loader(Items(make, 2), num_workers=1)))
+
+
+def test_an_exception_in_worker_init_fn():
+    with pytest.raises(ZeroDivisionError):
+        next(iter(make_loader(MAP, num_workers=2, worker_init_fn=lambda worker: 1 / 0)))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("ring_bytes", [None, "64KiB"])
+def test_a_whole_epoch_follows_an_early_break(persistent, ring_bytes):
+    dataset = Patterns(40)
+    loader = make_loader(
+        dataset, 4, num_workers=2, persistent_workers=persistent, ring_bytes=ring_bytes
+    )
+    for stop in (0, 1, 5):
+        for batch in itertools.islice(loader, stop):
+            dataset.check(batch)
+        dataset.check_epoch(loader)
+
+
+def test_several_loaders_at_once_on_one_context():
+    context = RingContext()
+    datasets = [Patterns(24, size * KiB) for size in (1, 64, 256)]
+    loaders = [
+        data.DataLoader(dataset, 4, num_workers=2, multiprocessing_context=context)
+        for dataset in datasets
+    ]
+    together = list(zip(*loaders, loaders[0], strict=True))
+    for dataset, batches in zip([*datasets, datasets[0]], zip(*together, strict=True), strict=True):
+        dataset.check_epoch(batches)
+
+
+def test_workers_outlive_the_thread_that_started_them():
+    dataset, made = Patterns(40), []
+    thread = threading.Thread(
+        target=lambda: made.append(iter(make_loader(dataset, 4, num_workers=2)))
+    )
+    thread.start()
+    thread.join()
+    dataset.check_epoch(made.pop())
+
+
+def test_mixed_dtypes_collate_as_in_a_stock_worker():
+    for size in (4, 1 << 20):
+        dataset = [torch.ones(size, dtype=dtype) for dtype in (torch.float32, torch.float64) * 2]
+        expected = list(data.DataLoader(dataset, 4, num_workers=1))
+        assert_same(list(make_loader(dataset, 4, num_workers=1)), expected)
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        torch.rand(600, 600),
+        torch.rand(600, 600).t(),
+        torch.rand(700, 600)[3:603],
+        torch.rand(1, 600).expand(600, 600),
+        torch.rand(600, 600).share_memory_(),
+        torch.rand(600, 600, dtype=torch.complex64).conj().imag,
+    ],
+    ids=["plain", "transposed", "offset", "expanded", "shared", "negative bit"],
+)
+def test_a_large_stack_is_what_torch_stack_gives(odd):
+    samples = [torch.rand(600, 600), odd, torch.rand(600, 600), torch.rand(600, 600)]
+    assert_same(list(make_loader(samples, 4, num_workers=1)), [torch.stack(samples)])
+
+
+def test_a_large_stack_of_unequal_shapes_fails_as_in_torch():
+    samples = [torch.rand(600, 900), torch.rand(900, 600)]
+    with pytest.raises(RuntimeError, match="stack expects each tensor to be equal size"):
+        list(make_loader(samples, 2, num_workers=1))
+
+
+def test_the_profiler_still_sees_each_next():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        list(make_loader(range(5), num_workers=1))
+    label = "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__"
+    assert sum(event.name == label for event in profile.events()) == 6
+
+
+def test_positional_arguments_are_dataloaders():
+    loader = make_loader(MAP, 4, False, None, None, 2)
+    assert type(loader) is data.DataLoader
+    assert (loader.batch_size, loader.num_workers) == (4, 2)
+    assert isinstance(loader.multiprocessing_context, RingContext)
+
+
+def test_stock_is_the_plain_loader():
+    assert make_loader(MAP, num_workers=2, transport="stock").multiprocessing_context is None
+
+
+@pytest.mark.parametrize(
+    "given", ["spawn", multiprocessing.get_context("spawn"), RingContext("spawn")]
+)
+def test_a_context_picks_the_start_method(given):
+    for transport in ("ring", "stock"):
+        loader = make_loader(MAP, num_workers=1, multiprocessing_context=given, transport=transport)
+        assert loader.multiprocessing_context.get_start_method() == "spawn"
+        assert shmloader.stats(loader).transport == transport
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda c: pickle.loads(pickle.dumps(c))])
+def test_a_loader_in_use_can_be_copied(clone):
+    dataset = Patterns(8)
+    loader = make_loader(dataset, 4, num_workers=1, ring_bytes="2MiB")
+    running = iter(loader)
+    twin = clone(loader)
+    dataset.check_epoch(twin)
+    dataset.check_epoch(running)
+    assert shmloader.stats(twin).segment_bytes == 2 << 20
+
+
+def test_dropping_an_iterator_ends_its_workers_with_no_collection():
+    gc.disable()
+    try:
+        batches = iter(make_loader(Patterns(40), 4, num_workers=2))
+        next(batches)
+        workers = list(batches._workers)
+        del batches
+        assert [worker.exitcode for worker in workers] == [0, 0]
+    finally:
+        gc.enable()
+
+
+def test_the_context_makes_ordinary_processes_and_locks():
+    context = RingContext("fork")
+    value = context.Value("i", 0)
+    process = context.Process(target=setattr, args=(value, "value", 7))
+    process.start()
+    process.join()
+    assert value.value == 7
+    with pytest.raises(TypeError, match="serves DataLoader workers"):
+        context.Process(target=print, args=(context.Queue(),))

@@ -1,0 +1,125 @@
+"""Each private name of torch that we use still means what we take it to mean."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from support.pinning import pretend_accelerator
+from torch.utils.data import DataLoader, _utils, dataloader
+
+import shmloader
+from shmloader import _torch_private as private
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_a_missing_name_fails_with_the_torch_version():
+    expected = f"torch {re.escape(torch.__version__)}, which lacks torch._utils.gone"
+    with pytest.raises(shmloader.ShmLoaderError, match=expected):
+        private._need("torch._utils", "gone")
+
+
+def test_no_other_module_reaches_into_torch():
+    for path in Path(shmloader.__file__).parent.rglob("*.py"):
+        if path.name != "_torch_private.py":
+            assert not re.findall(r"\btorch(?:\.\w+)*\._[a-zA-Z]\w*", path.read_text()), path
+
+
+def test_the_worker_loop_calls_what_we_hook():
+    source = inspect.getsource(_utils.worker._worker_loop)
+    assert "signal_handling._set_worker_signal_handlers()" in source
+    assert "ManagerWatchdog()" in source
+    assert "watchdog.is_alive()" in source
+    assert f"{private.EndOfIterable.__name__}(" in source
+    # Without this, every collate output would look kept, and be copied.
+    assert re.search(r"data_queue.put\(\(idx, data\)\)\s+del data", source)
+
+
+def test_exception_wrapper():
+    wrapper = private.ExceptionWrapper((ValueError, ValueError("text"), None), "somewhere")
+    wrapper.exc_type = OSError
+    with pytest.raises(OSError, match=r"(?s)somewhere.*ValueError: text"):
+        wrapper.reraise()
+
+
+def test_tensor_collate_is_still_a_stack_into_new_shared():
+    source = inspect.getsource(private.collate_tensors)
+    assert "._new_shared(" in source
+    assert "return torch.stack(batch, 0, out=out)" in source
+    assert private._collate_fn_map[torch.Tensor] is private.collate_tensors
+    assert private._new_shared(8, device="meta").device.type == "meta"
+
+
+def test_which_storages_are_live_shared(tmp_path):
+    (tmp_path / "file").write_bytes(bytes(8))
+    mapped = torch.UntypedStorage.from_file(str(tmp_path / "file"), True, 8)
+    storages = [torch.UntypedStorage(8), torch.UntypedStorage(8).share_memory_(), mapped]
+    assert list(map(private.is_live_shared, storages)) == [False, True, False]
+
+
+def test_a_storage_keeps_its_python_object():
+    tensor = torch.ones(4)
+    tensor.untyped_storage().mark = 1
+    assert tensor[1:].untyped_storage().mark == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint16])
+def test_a_subclass_reduces_as_expected(dtype):
+    tagged = torch.zeros(4, 4, dtype=dtype)[1:, 2].as_subclass(Tagged)
+    _, (rebuild, subclass, (base, _), _) = private.with_plain_base(
+        tagged.__reduce_ex__(4), dtype, print
+    )
+    assert (rebuild, subclass, type(base)) == (print, Tagged, torch.Tensor)
+    assert (base.data_ptr(), base.shape, base.stride()) == (tagged.data_ptr(), (3,), (4,))
+
+
+def test_the_iterator_is_found_and_intercepted(monkeypatch):
+    pretend_accelerator(monkeypatch.setattr)
+    loader = shmloader.make_loader(
+        range(4),
+        num_workers=2,
+        prefetch_factor=3,
+        timeout=50,
+        persistent_workers=True,
+        pin_memory=True,
+    )
+    iterator = iter(loader)
+    found = iterator._worker_result_queue.role._iterator
+    assert (found.loader, found.num_workers, found.prefetch_factor, found.timeout) == (
+        loader,
+        2,
+        3,
+        50,
+    )
+    assert found.results() is iterator._data_queue
+    assert iterator._pin_memory_thread.is_alive()
+    assert private.persistent_iterator_is_intercepted(loader)
+    with pytest.raises(ValueError, match="Cannot find worker information"):
+        private._remove_worker_pids(id(iterator))
+
+
+def test_next_is_as_we_mirror_it_unless_a_tool_patched_it(monkeypatch):
+    def make():
+        return iter(shmloader.make_loader(range(4), None, num_workers=1))
+
+    quick = make()
+    assert type(quick) is private._QuickIterator
+    assert (list(quick), quick._num_yielded) == ([0, 1, 2, 3], 4)
+    original = dataloader._BaseDataLoaderIter.__next__
+    monkeypatch.setattr(dataloader._BaseDataLoaderIter, "__next__", lambda it: -original(it))
+    assert list(make()) == [0, -1, -2, -3]
+
+
+def test_before_workers_start():
+    calls = []
+    undo = private.before_workers_start(lambda loader: lambda: calls.append(loader))
+    try:
+        list(loader := DataLoader([1], num_workers=1))
+    finally:
+        undo()
+    list(loader)
+    assert calls == [loader]
