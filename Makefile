@@ -1,0 +1,68 @@
+# Every target sets up what it needs in .venv. The host supplies Python 3.10+ and a C++20 compiler.
+
+PYTHON ?= python3
+VENV := .venv
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+PIP := $(VENV)/bin/pip install --quiet
+CXX_FILES := $(shell find csrc verify -name '*.cpp' -o -name '*.h')
+PACKAGE_FILES := $(shell find csrc/core csrc/python shmloader -type f -not -name '*.pyc')
+
+.PHONY: demo test test-cpp test-python test-frameworks lint format verify bench clean
+
+# make demo IMAGES=folder trains on your own JPEG files.
+demo: $(VENV)/.package
+	$(VENV)/bin/python examples/train_jpeg.py $(if $(IMAGES),--images "$(IMAGES)")
+
+test: test-cpp test-python
+
+test-cpp: $(VENV)/.tools
+	verify/cpp.sh
+
+test-python: $(VENV)/.package
+	$(VENV)/bin/pytest -q -n 2
+
+test-frameworks: $(VENV)/.package $(VENV)/.frameworks
+	$(VENV)/bin/pytest -q -n 2 tests/frameworks
+
+lint: $(VENV)/.tools
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
+	$(VENV)/bin/mypy
+
+format: $(VENV)/.tools
+	$(VENV)/bin/ruff check --fix-only .
+	$(VENV)/bin/ruff format .
+	$(VENV)/bin/clang-format -i $(CXX_FILES)
+
+# Needs spin, and clang with libFuzzer.
+verify: $(VENV)/.tools
+	verify/model.sh
+	verify/fuzz.sh
+
+bench: $(VENV)/.package
+	$(PIP) -r benchmarks/requirements.txt
+	$(VENV)/bin/python -m benchmarks.compare --out benchmarks/results/compare.json
+	$(VENV)/bin/python -m benchmarks.scaling --out benchmarks/results/scaling.json
+	$(VENV)/bin/python -m benchmarks.chart benchmarks/results/compare.json docs/speedup.png
+
+clean:
+	rm -rf $(VENV) build dist
+
+# torch goes first and alone, so that nothing else picks a version of it.
+$(VENV)/.tools: requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) $$(grep '^torch==' $<)
+	$(PIP) -r $<
+	touch $@
+
+$(VENV)/.package: $(VENV)/.tools pyproject.toml CMakeLists.txt $(PACKAGE_FILES)
+	$(PIP) --no-deps --no-build-isolation \
+		--config-settings=build-dir=build/python \
+		--config-settings=cmake.define.SHMLOADER_WERROR=ON .
+	touch $@
+
+$(VENV)/.frameworks: $(VENV)/.tools $(wildcard tests/frameworks/requirements*.txt)
+	$(PIP) -c requirements-dev.txt -r tests/frameworks/requirements.txt
+	$(PIP) --no-deps -r tests/frameworks/requirements-no-deps.txt
+	touch $@
