@@ -183,6 +183,9 @@ class LoaderIterator:
         if self._is_torchs and _next_is_as_mirrored():
             iterator.__class__ = _QuickIterator
 
+    def when_gone(self, callback: Callable[[], None]) -> None:
+        weakref.finalize(self._iterator(), callback).atexit = False
+
     def reset(self, *args: Any, **kwargs: Any) -> None:
         iterator: Any = self._iterator()
         type(iterator)._reset(iterator, *args, **kwargs)

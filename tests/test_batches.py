@@ -149,7 +149,7 @@ def test_a_reducer_registered_with_multiprocessing_is_used():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_sparse_nested_jagged_and_meta(send):
+def test_sparse_nested_and_jagged(send):
     dense = torch.rand(100, 100).mul(torch.rand(100, 100) < 0.5)
     parts = [torch.rand(n, 100) for n in (1, 70, 3)]
     batch = [
@@ -160,11 +160,15 @@ def test_sparse_nested_jagged_and_meta(send):
         torch.zeros(3, 3).to_sparse(),
         torch.nested.nested_tensor(parts),
         torch.nested.nested_tensor(parts, layout=torch.jagged),
-        torch.empty(3, 4, device="meta"),
     ]
     got = send(batch)
     assert_same(got, batch)
     assert [tensor.is_coalesced() for tensor in got[:2]] == [True, False]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="stock cannot send one either")
+def test_a_meta_tensor(send):
+    assert_same(send(torch.empty(3, 4, device="meta")), torch.empty(3, 4, device="meta"))
 
 
 def test_storages(send):

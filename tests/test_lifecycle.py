@@ -159,6 +159,29 @@ def test_a_batch_that_the_iterator_dropped_is_an_error_and_not_a_hang(pin, monke
     assert list(loader) == list(range(6))
 
 
+def interrupted_while_constructing(step):
+    pretend_accelerator()
+    before = procfs.footprint()
+    owner = {"worker": multiprocessing.process.BaseProcess, "pin thread": threading.Thread}[step]
+    start = owner.start
+
+    def start_then_interrupt(self):
+        start(self)
+        owner.start = start
+        raise KeyboardInterrupt
+
+    owner.start = start_then_interrupt
+    with pytest.raises(KeyboardInterrupt):
+        iter(make_loader(Patterns(8), num_workers=2, pin_memory=True))
+    gc.collect()
+    return wait_for(lambda: procfs.footprint() == before)
+
+
+@pytest.mark.parametrize("step", ["worker", "pin thread"])
+def test_ctrl_c_inside_iter_leaves_nothing_behind(step):
+    assert run_fresh(interrupted_while_constructing, step)
+
+
 def terminated_with_a_handler(method):
     dataset, seen, signals = Slow(64), [], []
     loader = make_loader(dataset, 4, num_workers=2, multiprocessing_context=method)

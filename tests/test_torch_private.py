@@ -51,7 +51,7 @@ def test_tensor_collate_is_still_a_stack_into_new_shared():
     assert "._new_shared(" in source
     assert "return torch.stack(batch, 0, out=out)" in source
     assert private._collate_fn_map[torch.Tensor] is private.collate_tensors
-    assert private._new_shared(8, device="meta").device.type == "meta"
+    assert private._new_shared(8, device="cpu").is_shared()
 
 
 def test_which_storages_are_live_shared(tmp_path):

@@ -44,6 +44,7 @@ class Fleet:
         self._owner = os.getpid()
         self._own_items: collections.deque[Any] = collections.deque()
         self._oom_kills = host_memory().oom_kills()
+        self._disbanded = False
         # Not the exception itself, whose traceback would keep the iterator alive.
         self.failure: tuple[type[Exception], str] | None = None
 
@@ -52,6 +53,7 @@ class Fleet:
         if self._iterator:
             self.tallies.append(Tally.of(self._iterator.loader))
             Supervisor(self, self._iterator, stall_warning)
+            self._iterator.when_gone(self._disband)
 
     def enlist(
         self,
@@ -115,6 +117,14 @@ class Fleet:
                 "Make a new DataLoader here."
             )
 
+    def _disband(self) -> None:
+        """An iterator whose construction or shutdown was interrupted leaves workers behind."""
+        self._disbanded = True
+        for process in self.processes:
+            process.channel.stop()
+        for process in self.processes:
+            process.join()
+
     def begin_epoch(self) -> None:
         self._oom_kills = host_memory().oom_kills()
 
@@ -145,6 +155,8 @@ class Fleet:
             return item
         if self._own_items:
             return self._own_items.popleft()
+        if self._disbanded:
+            raise SystemExit  # Ends a pin thread that its iterator never got to know of.
         if not self._iterator:
             self.check()
         raise queue.Empty
