@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
+import multiprocessing
 from collections.abc import Callable
 from multiprocessing import context as contexts
 from typing import Any
 
+import torch.multiprocessing
 from torch.utils.data import DataLoader
 
 from shmloader import _torch_private
 from shmloader._transport.context import RingContext
 
 # Exact types. A subclass, such as MONAI's, may run its workers as threads.
-_STANDARD = (
-    type(None),
-    contexts.DefaultContext,
-    contexts.ForkContext,
-    contexts.SpawnContext,
-    contexts.ForkServerContext,
-)
+_STANDARD = (contexts.ForkContext, contexts.SpawnContext, contexts.ForkServerContext)
+# The ways to ask for the default start method. fastai gives a module.
+_DEFAULTS = (None, multiprocessing, torch.multiprocessing)
+_CONTEXT = "multiprocessing_context"
 _KEEP_STOCK = "_shmloader_keep_stock"
 _CACHED = "_shmloader_context"
 
 _options: dict[str, Any] | None = None
+_hooked: set[type] = set()
 _undo: list[Callable[[], None]] = []
 
 
@@ -44,19 +44,16 @@ def install(
         "ring_bytes": ring_bytes,
         "stall_warning": stall_warning,
     }
-    if _undo:
-        return
-    original = vars(DataLoader)["multiprocessing_context"]
-    hooked = original.getter(lambda loader: context_for(loader, original.fget(loader)))
-    DataLoader.multiprocessing_context = hooked  # type: ignore[method-assign]
-    _undo.append(lambda: setattr(DataLoader, "multiprocessing_context", original))
-    _undo.append(_torch_private.before_workers_start(_lend_context))
+    if not _undo:
+        _hook_property(DataLoader)
+        _undo.append(_torch_private.before_workers_start(_lend_context))
 
 
 def uninstall() -> None:
     """Undo `install()`. Workers that are already running stay on the ring."""
     global _options
     _options = None
+    _hooked.clear()
     while _undo:
         _undo.pop()()
 
@@ -68,27 +65,38 @@ def keep_stock(loader: Any) -> None:
 
 def context_for(loader: Any, given: Any) -> Any:
     """The context that `loader` gets now, if its own is `given`."""
-    if (
-        _options is None
-        or type(given) not in _STANDARD
-        or not getattr(loader, "num_workers", 0)
-        or _KEEP_STOCK in vars(loader)
-    ):
+    if _options is None or not getattr(loader, "num_workers", 0) or _KEEP_STOCK in vars(loader):
         return given
     options = dict(_options)
-    if given is not None and type(given) is not contexts.DefaultContext:
+    if type(given) in _STANDARD:
         options["start_method"] = given.get_start_method()
+    elif given not in _DEFAULTS and type(given) is not contexts.DefaultContext:
+        return given
     # The same one each time, so that a framework's copy of the loader shares its counters.
     if vars(loader).get(_CACHED, (None,))[0] != options:
         vars(loader)[_CACHED] = options, RingContext(**options)
     return vars(loader)[_CACHED][1]
 
 
+def _hook_property(owner: type) -> None:
+    if owner in _hooked:
+        return
+    original = vars(owner)[_CONTEXT]
+    hooked = original.getter(lambda loader: context_for(loader, original.fget(loader)))
+    setattr(owner, _CONTEXT, hooked)
+    _hooked.add(owner)
+    _undo.append(lambda: setattr(owner, _CONTEXT, original))
+
+
 def _lend_context(loader: Any) -> Callable[[], None]:
-    """For fastai, which hands torch's iterator an object that only looks like a DataLoader."""
+    """For an object that only looks like a DataLoader, as fastai hands to torch's iterator."""
     given = loader.multiprocessing_context
     context = context_for(loader, given)
     if context is given:
         return lambda: None
+    owner = next((cls for cls in type(loader).__mro__ if _CONTEXT in vars(cls)), object)
+    if isinstance(vars(owner).get(_CONTEXT), property):
+        _hook_property(owner)  # It may have no setter, and fastai's has none.
+        return lambda: None
     loader.multiprocessing_context = context
-    return lambda: setattr(loader, "multiprocessing_context", given)
+    return lambda: setattr(loader, _CONTEXT, given)
