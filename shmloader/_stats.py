@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from torch.utils.data import DataLoader
-
 from shmloader import _torch_private
 from shmloader._install import context_for
 from shmloader._sizes import format_size
@@ -52,31 +50,32 @@ class Stats:
 
 def stats(loader: Any) -> Stats:
     """What a loader's transport has done so far. Also takes a framework's wrapper of a loader."""
-    loader = _unwrap(loader)
-    context = context_for(loader, getattr(loader, "multiprocessing_context", None))
+    given, loader = loader, find_loader(loader)
+    if loader is None:
+        raise TypeError(f"stats() takes a DataLoader, but got a {type(given).__qualname__}")
+    context = context_for(loader, loader.multiprocessing_context)
     on_ring = _torch_private.persistent_iterator_is_intercepted(loader)
     if on_ring is None:
         on_ring = isinstance(context, RingContext) and loader.num_workers > 0
     if not on_ring:
-        why = "has no workers" if not getattr(loader, "num_workers", 0) else "is on stock"
+        why = "is on stock" if loader.num_workers else "has no workers"
         return Stats(transport="stock", verdict=f"The ring is not in use: this loader {why}.")
     # A loader that a framework copied was never iterated itself, but shares the copy's context.
-    return summarize(Tally.find(loader) or context._tally)
+    return summarize(Tally.find(loader) or context._tally, loader.persistent_workers)
 
 
-def _unwrap(loader: Any) -> Any:
+def find_loader(candidate: Any) -> Any:
+    """What starts the workers: `candidate` or something that it wraps. None if neither does."""
     for name in _WRAPPED:
-        inner = getattr(loader, "__dict__", {}).get(name)
-        if isinstance(inner, list):
-            inner = next((stage for stage in inner if isinstance(stage, DataLoader)), None)
-        if inner is not None:
-            return _unwrap(inner)
-    if not hasattr(loader, "num_workers"):
-        raise TypeError(f"stats() takes a DataLoader, but got a {type(loader).__qualname__}")
-    return loader
+        held = getattr(candidate, "__dict__", {}).get(name, [])
+        for inner in held if isinstance(held, list) else [held]:
+            if (loader := find_loader(inner)) is not None:
+                return loader
+    is_loader = hasattr(candidate, "num_workers") and hasattr(candidate, "multiprocessing_context")
+    return candidate if is_loader else None
 
 
-def summarize(tally: Tally) -> Stats:
+def summarize(tally: Tally, persistent: bool) -> Stats:
     counts: Any = tally.counts()
     segment_bytes, high_water_bytes = tally.sizes()
     batches = counts["zero_copy"] + counts["copied"] + counts["streamed"]
@@ -86,21 +85,25 @@ def summarize(tally: Tally) -> Stats:
         segment_bytes=segment_bytes,
         high_water_bytes=high_water_bytes,
         wait_seconds=tally.waited,
-        verdict=_verdict(tally, counts) if batches else "No batch has been received yet.",
+        verdict=_verdict(tally, counts, persistent)
+        if batches
+        else "No batch has been received yet.",
         **counts,
     )
 
 
-def _verdict(tally: Tally, counts: Any) -> str:
+def _verdict(tally: Tally, counts: Any, persistent: bool) -> str:
     share = tally.waited / ((tally.waited + tally.away) or 1)
     waits = f"the trainer waits {share:.0%} of its time"
     if share < 0.1:
         return f"The loader keeps up: {waits}. The training step is the bottleneck."
     if tally.waited_for_start > tally.waited / 2:
-        return (
-            f"Worker start-up is the bottleneck: {waits}, mostly for a first batch. "
-            "Over many epochs, persistent_workers=True avoids that."
+        fix = (
+            "That is paid once, so a longer run will tell more"
+            if persistent
+            else "Over many epochs, persistent_workers=True avoids that"
         )
+        return f"Worker start-up is the bottleneck: {waits}, mostly for a first batch. {fix}."
     if counts["sending_seconds"] > counts["loading_seconds"]:
         fix = (
             "Batches do not fit the segment: raise ring_bytes or the memory limit"

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
 import json
 import os
+import stat
 import sys
 import textwrap
 from multiprocessing.util import Finalize
 from typing import Any
+
+import torch.distributed
 
 from shmloader._cli.run import SETTINGS
 from shmloader._install import install
@@ -15,30 +21,51 @@ from shmloader._stats import summarize
 from shmloader._transport.tally import Tally, observers
 
 _ANNOUNCED = "_SHMLOADER_ANNOUNCED"
+# Negative, to run once the workers have ended. Falling, to report in the order of first use.
+_exit_priorities = itertools.count(-1, -1)
 
 
 def activate() -> None:
     settings = json.loads(os.environ.get(SETTINGS, "{}"))
     install(ring_bytes=settings.get("ring_bytes"))
-    observers.append(_announce)
+    observers.append(functools.partial(_announce, settings.get("token", ("", 0))))
     if settings.get("stats"):
         observers.append(_report_at_exit)
 
 
-def _announce(loader: Any, tally: Tally) -> None:
-    if _ANNOUNCED not in os.environ and os.environ.get("LOCAL_RANK", "0") == "0":
+def _announce(token: tuple[str, int], loader: Any, tally: Tally) -> None:
+    if _ANNOUNCED not in os.environ:
         os.environ[_ANNOUNCED] = "1"
-        sys.stderr.write("shmloader: the ring transport is in use\n")
+        if _take_token(*token):
+            sys.stderr.write("shmloader: the ring transport is in use\n")
+
+
+def _take_token(path: str, inode: int) -> bool:
+    with contextlib.suppress(OSError):
+        # The command may have ended, or given that descriptor's number to something else.
+        status = os.stat(path)
+        if stat.S_ISFIFO(status.st_mode) and status.st_ino == inode:
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as pipe:
+                return bool(pipe.read(1))
+    return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
 def _report_at_exit(loader: Any, tally: Tally) -> None:
-    dataset = type(getattr(loader, "dataset", None)).__name__
-    title = f"{type(loader).__name__} of {dataset}, {loader.num_workers} workers"
-    if rank := os.environ.get("RANK") or os.environ.get("LOCAL_RANK"):
+    dataset, workers = type(getattr(loader, "dataset", None)).__name__, loader.num_workers
+    title = f"{type(loader).__name__} of {dataset}, {workers} worker{'' if workers == 1 else 's'}"
+    if (rank := _rank()) is not None:
         title = f"rank {rank}, {title}"
+    arguments = (title, tally, loader.persistent_workers)
     # Not atexit, which a multiprocessing child skips and a forked one repeats.
-    Finalize(None, _report, (title, tally), exitpriority=-1)
+    Finalize(None, _report, arguments, exitpriority=next(_exit_priorities))
 
 
-def _report(title: str, tally: Tally) -> None:
-    sys.stderr.write(f"shmloader: {title}\n{textwrap.indent(str(summarize(tally)), '  ')}\n")
+def _rank() -> int | str | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    return os.environ.get("RANK") or os.environ.get("LOCAL_RANK")
+
+
+def _report(title: str, tally: Tally, persistent: bool) -> None:
+    text = textwrap.indent(str(summarize(tally, persistent)), "  ")
+    sys.stderr.write(f"shmloader: {title}\n{text}\n")

@@ -15,14 +15,16 @@ SETTINGS = "_SHMLOADER_RUN"
 
 def main(options: argparse.Namespace) -> int:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
-    if not command:
+    if not command or not command[0]:
         print("shmloader run: give a command, as in: shmloader run python x.py", file=sys.stderr)
         return 2
     boot = str(Path(__file__).resolve().with_name("boot"))
     path = os.environ.get("PYTHONPATH", "")
     if boot not in path.split(os.pathsep):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [boot, path]))
-    os.environ[SETTINGS] = json.dumps({"ring_bytes": options.ring_bytes, "stats": options.stats})
+    os.environ[SETTINGS] = json.dumps(
+        {"ring_bytes": options.ring_bytes, "stats": options.stats, "token": _offer_token()}
+    )
     # Python ignores these, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -32,3 +34,15 @@ def main(options: argparse.Namespace) -> int:
         hint = f". Did you mean: python {command[0]}" if command[0].endswith(".py") else ""
         print(f"shmloader run: cannot run {command[0]}: {error.strerror}{hint}", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126
+
+
+def _offer_token() -> tuple[str, int]:
+    """One byte in a pipe. Whichever process takes it says that the ring is in use.
+
+    They reach it through /proc, since launchers close descriptors and a file would outlive the job.
+    """
+    reader, writer = os.pipe()
+    os.write(writer, b"1")
+    os.close(writer)
+    os.set_inheritable(reader, True)
+    return f"/proc/{os.getpid()}/fd/{reader}", os.fstat(reader).st_ino

@@ -5,26 +5,41 @@ It imports neither torch nor shmloader. It waits for the program to import torch
 
 import os
 import sys
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
 
 class _AfterTorch:
-    """A finder that finds nothing itself, and adds a step to the loading of torch."""
+    """A finder that finds nothing itself, and adds a step to the loading of torch.
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec|None":
-        if name != "torch":
+    If a module of shmloader is what imports torch, the step waits until that module is whole.
+    """
+
+    def __init__(self) -> None:
+        self._loading = 0
+        self._done = False
+
+    def find_spec(
+        self, name: str, path: "Sequence[str]|None", target: object = None
+    ) -> "ModuleSpec|None":
+        if self._done or not (name == "torch" or name.startswith("shmloader.")):
             return None
         others = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (finder.find_spec(name, None) for finder in others if hasattr(finder, "find_spec"))
+        specs = (finder.find_spec(name, path) for finder in others if hasattr(finder, "find_spec"))
         spec = next(filter(None, specs), None)
         if spec is None or spec.loader is None:
             return spec
         load = spec.loader.exec_module
 
         def load_then_install(module: ModuleType) -> None:
-            load(module)
-            if module.__name__ == "torch":
+            self._loading += 1
+            try:
+                load(module)
+            finally:
+                self._loading -= 1
+            if not self._done and not self._loading and "torch" in sys.modules:
+                self._done = True
                 _install()
 
         spec.loader.exec_module = load_then_install  # type: ignore[method-assign]
