@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copyreg
 import pickle
 import zlib
 from collections.abc import Mapping
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -29,8 +31,11 @@ def read_every_byte(batch: Any) -> None:
             read_every_byte(field)
 
 
-def checksum(batch: Any, crc: int = 0) -> int:
-    """Of types, shapes and values, whatever memory they lie in."""
+def checksum(batch: Any, crc: int = 0, outer: tuple[int, ...] = ()) -> int:
+    """Of types, shapes and values, whatever memory they lie in. `outer` are the containers' ids."""
+    if id(batch) in outer:
+        return zlib.crc32(b"cycle", crc)  # The parts of a PyG graph refer back to it.
+    outer = (*outer, id(batch))
     crc = zlib.crc32(type(batch).__name__.encode(), crc)
     fields: Any
     if isinstance(batch, torch.Tensor):
@@ -49,15 +54,20 @@ def checksum(batch: Any, crc: int = 0) -> int:
         fields = batch.items()
     elif isinstance(batch, (list, tuple)):
         fields = batch
-    elif isinstance(batch, (str, bytes, int, float, type, set, frozenset)) or batch is None:
+    elif isinstance(batch, (set, frozenset)):
+        fields = sorted(checksum(member, 0, outer) for member in batch)
+    elif isinstance(batch, (type, FunctionType, BuiltinFunctionType)):
+        fields = [batch.__qualname__]
+    elif isinstance(batch, (str, bytes, int, float)) or batch is None:
         return zlib.crc32(pickle.dumps(batch), crc)
     else:
         # An object's pickle would hold the addresses of its tensors, so we go by its parts.
-        reduced = batch.__reduce_ex__(4)
+        reducer = copyreg.dispatch_table.get(type(batch))
+        reduced = reducer(batch) if reducer else batch.__reduce_ex__(4)
         fields = [reduced] if isinstance(reduced, str) else _parts(reduced)
     for field in fields:
-        crc = checksum(field, crc)
-    return crc
+        crc = checksum(field, crc, outer)
+    return zlib.crc32(b"end", crc)
 
 
 def _parts(reduced: tuple[Any, ...]) -> list[Any]:

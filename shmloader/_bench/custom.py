@@ -5,20 +5,24 @@ from __future__ import annotations
 import copy
 import functools
 import importlib
+import inspect
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Sized
 from typing import Any, Literal
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import shmloader
 from shmloader._bench.measure import Progress, checksums, race
 from shmloader._bench.standard import summarize
 from shmloader._install import keep_stock
+from shmloader._stats import find_loader
 from shmloader._torch_private import forget_iterator
 
 _DEFAULT_BATCHES = 100
+# For one batch. Stock hangs on some data, and on some hosts.
+_TIMEOUT_SECONDS = 120
 
 
 class BadTarget(Exception):
@@ -33,6 +37,8 @@ def resolve(target: str) -> Any:
     folder = os.getcwd()
     if module.endswith(".py"):
         folder, module = os.path.split(os.path.abspath(module.removesuffix(".py")))
+    if module.startswith("."):
+        raise BadTarget(f"cannot import {module}: give the module's full name, or its file")
     sys.path.insert(0, folder)
     try:
         imported = importlib.import_module(module)
@@ -42,10 +48,32 @@ def resolve(target: str) -> Any:
         source = functools.reduce(getattr, name.split("."), imported)
     except AttributeError as error:
         raise BadTarget(str(error)) from error
-    source = source() if callable(source) else source
-    if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
+    if callable(source) and not _is_dataset(source):
+        if _needs_arguments(source):
+            raise BadTarget(f"{target} must take no arguments.: wrap it in a function")
+        source = source()
+    if isinstance(loader := find_loader(source), DataLoader):
+        return loader
+    if loader is not None or not _is_dataset(source):
         raise BadTarget(f"{target} gave a {type(source).__name__}, not a dataset or a DataLoader")
+    if not isinstance(source, IterableDataset) and not len(source):
+        raise BadTarget(f"the dataset that {target} gave is empty")
     return source
+
+
+def _is_dataset(source: object) -> bool:
+    indexed = isinstance(source, Sized) and hasattr(source, "__getitem__")
+    return isinstance(source, IterableDataset) or (indexed and not isinstance(source, (str, bytes)))
+
+
+def _needs_arguments(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return True
+    except ValueError:
+        pass  # A built-in that has no signature.
+    return False
 
 
 def _variant(
@@ -53,7 +81,12 @@ def _variant(
 ) -> DataLoader[Any]:
     if not isinstance(source, DataLoader):
         return shmloader.make_loader(
-            source, batch_size, num_workers=workers, persistent_workers=True, transport=transport
+            source,
+            batch_size,
+            num_workers=workers,
+            persistent_workers=True,
+            timeout=_TIMEOUT_SECONDS,
+            transport=transport,
         )
     # A copy keeps the class and every setting, even of a subclass whose arguments we do not know.
     loader = copy.copy(source)
@@ -62,10 +95,13 @@ def _variant(
     keep_stock(loader)
     forget_iterator(loader)
     loader.num_workers = workers
+    loader.timeout = loader.timeout or _TIMEOUT_SECONDS
     loader.prefetch_factor = loader.prefetch_factor or 2
     if transport == "stock":
         loader.multiprocessing_context = method
-    elif not isinstance(given, shmloader.RingContext):
+    elif isinstance(given, shmloader.RingContext):
+        loader.multiprocessing_context = given  # It may be install()'s, which the copy has left.
+    else:
         loader.multiprocessing_context = shmloader.RingContext(method)
     return loader
 
