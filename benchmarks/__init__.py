@@ -1,0 +1,1 @@
+"""The ring against other transports, and against stock as batches and workers grow."""

@@ -1,0 +1,90 @@
+"""The speed of a transport that costs nothing.
+
+One process for each core loads batches, collates them into warm memory and reads them itself.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import multiprocessing
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+import shmloader._codec  # noqa: F401  (Binds the native copy to torch.)
+from benchmarks.crew import Crew
+from benchmarks.job import Job
+from shmloader import _core, _torch_private
+from shmloader._bench.consumer import checksum, read_every_byte
+from shmloader._host.allocator import keep_heap_warm
+
+# Enough that no core idles at the end, and too few for the counter's lock to show.
+_CLAIMS_PER_CORE = 32
+
+
+class Limit:
+    """Yields None for each batch, since none leaves the process that made it."""
+
+    def __init__(self, job: Job) -> None:
+        cores = len(os.sched_getaffinity(0))
+        self._job = job
+        self._step = max(1, job.batches // (cores * _CLAIMS_PER_CORE))
+        self._claimed = multiprocessing.Value("q", 0)
+        self._crew = Crew(cores, _prepare, self._work)
+
+    def _work(self, worker: int) -> None:
+        while numbers := self._claim():
+            for number in numbers:
+                read_every_byte(self._job.load(number))
+
+    def _claim(self) -> range:
+        with self._claimed.get_lock():
+            first = self._claimed.value
+            self._claimed.value = first + self._step
+        return range(first, min(first + self._step, self._job.batches))
+
+    def __iter__(self) -> Iterator[None]:
+        self._claimed.value = 0
+        self._crew.start()
+        self._crew.wait()
+        return itertools.repeat(None, self._job.batches)
+
+    def close(self) -> None:
+        self._crew.close()
+
+
+def checksums(job: Job) -> list[int]:
+    """Of the batches as the limit collates them, which the race cannot see."""
+    ours, theirs = multiprocessing.Pipe()
+    crew = Crew(
+        1, _prepare, lambda _: theirs.send([checksum(job.load(n)) for n in range(job.batches)])
+    )
+    theirs.close()
+    try:
+        crew.start()
+        return list(ours.recv())
+    finally:
+        crew.close()
+
+
+def _prepare() -> None:
+    torch.set_num_threads(1)
+    keep_heap_warm()
+    _torch_private.replace_tensor_collate(_stack)
+
+
+def _stack(batch: Any, *, collate_fn_map: Any = None) -> torch.Tensor:
+    first = batch[0]
+    if len(batch) * first.nbytes < _core.BYPASS_CACHE_BYTES:
+        return torch.stack(batch)
+    out = _warm_tensor((len(batch), *first.shape), first.dtype)
+    return out if _core.stack_plain(tuple(batch), out) else torch.stack(batch, out=out)
+
+
+@functools.cache
+def _warm_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Even a warm heap gives new pages for a request over 32 MiB."""
+    return torch.empty(shape, dtype=dtype)
