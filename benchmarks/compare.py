@@ -39,7 +39,7 @@ def _loaders(workload: Workload, dataset: Any) -> dict[str, Contender]:
 
 
 def _file_system_loader(job: Job) -> Iterable[Any]:
-    loader: Any = loader_for(job.workload, job.dataset, "stock", job.workers)
+    loader = loader_for(job.workload, job.dataset, "stock", job.workers)
     # The sender's strategy decides, so the other stock loader in this process keeps its own.
     loader.worker_init_fn = lambda _: torch.multiprocessing.set_sharing_strategy("file_system")
     return loader
@@ -56,7 +56,10 @@ def _contenders(job: Job) -> dict[str, Contender]:
         "stock file_system": functools.partial(_file_system_loader, job),
         "no workers": functools.partial(loader_for, job.workload, job.dataset, "stock", 0),
         "limit": functools.partial(limit.Limit, job),
-        **{name: functools.partial(_peer, *where, job) for name, (_, *where) in _PEERS.items()},
+        **{
+            name: functools.partial(_peer, module, kind, job)
+            for name, (_, module, kind) in _PEERS.items()
+        },
     }
 
 
@@ -78,7 +81,7 @@ def _measure(name: str, batches: int | None, rounds: int) -> Row:
         result = results[contender]
         result.next_cpu_ms, result.peak_bytes = cost.next_cpu_ms, cost.peak_bytes
         result.error = result.error or cost.error
-    row = {"workload": name, "batches": batches} | summarize(results, "no workers")
+    row: Row = {"workload": name, "batches": batches} | summarize(results, "no workers")
     if row["values_match"] is not None:
         for contender, result in results.items():
             if not result.error and result.checksums != results["no workers"].checksums:

@@ -94,6 +94,11 @@ def is_live_shared(storage: torch.UntypedStorage) -> bool:
         return True  # Shared by file name.
 
 
+def version(tensor: torch.Tensor) -> int:
+    """Rises with each in-place operation on the tensor or a view of it."""
+    return tensor._version
+
+
 def with_plain_base(
     reduced: Any, dtype: torch.dtype, rebuild: Callable[[torch.Tensor, bool], torch.Tensor]
 ) -> Any:
@@ -113,6 +118,11 @@ def with_plain_base(
 
 
 # In the trainer.
+
+_ITERATOR_NAMES = (
+    *("_get_data", "_reset", "_worker_pids_set"),
+    *("_num_workers", "_prefetch_factor", "_persistent_workers", "_timeout"),
+)
 
 # All that `__next__` refers to in the versions of torch that _QuickIterator mirrors.
 _NEXT_USES = {
@@ -148,7 +158,7 @@ class LoaderIterator:
     """A multi-process iterator of torch, or a copy of it such as torchdata's. Held weakly."""
 
     def __init__(self, iterator: Any, loader: Any) -> None:
-        for name in ("_get_data", "_reset", "_num_workers", "_prefetch_factor", "_timeout"):
+        for name in _ITERATOR_NAMES:
             if not hasattr(iterator, name):
                 raise _unsupported(f"{type(iterator).__name__}.{name}")
         self._iterator = weakref.ref(iterator)
@@ -156,6 +166,7 @@ class LoaderIterator:
         self._is_torchs = type(iterator) is _WorkersIterator
         self.num_workers: int = iterator._num_workers
         self.prefetch_factor: int = iterator._prefetch_factor
+        self.persistent: bool = iterator._persistent_workers
         self.timeout: float = iterator._timeout
 
     @classmethod

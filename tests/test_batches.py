@@ -206,7 +206,6 @@ def test_numpy_arrays_of_every_kind(send, n):
         table[::-1, ::2],
         np.stack([table] * 3, axis=2).transpose(2, 0, 1),
         np.broadcast_to(table[0], (n, n + 1)),
-        table.astype(">f4"),
         table.astype("S6")[:, 0],
         (table * 1e6).astype("i8").view("datetime64[s]"),
         (table * 1e6).astype("i8").view("timedelta64[ms]")[::2],
@@ -233,6 +232,33 @@ def test_numpy_arrays_of_every_kind(send, n):
     assert np.array_equal(masked.mask, table < 0.5)
     assert np.array_equal(masked.data, table)
     assert np.array_equal(records.a, record["a"])
+
+
+def test_a_foreign_byte_order_arrives_as_with_stock(send):
+    array = np.arange(10_000, dtype=">f4")
+    assert_same(send(array), pickle.loads(pickle.dumps(array, 4)))
+
+
+class Refills:
+    scratch = np.zeros(3)
+
+    def __init__(self, value):
+        self.value = value
+
+    def __reduce__(self):
+        self.scratch[:] = self.value
+        return Sample, (self.scratch[:],)
+
+
+def test_an_array_is_taken_as_it_was_when_its_owner_was_pickled(send):
+    assert [got.image[0] for got in send([Refills(n) for n in range(3)])] == [0, 1, 2]
+
+
+def test_a_compacted_crop_stays_channels_last(send):
+    images = torch.rand(2, 3, 90, 90).contiguous(memory_format=torch.channels_last)
+    got = send(images[:, :, 5:45, 5:45])
+    assert_same(got, images[:, :, 5:45, 5:45])
+    assert got.is_contiguous(memory_format=torch.channels_last)
 
 
 def test_an_array_of_tensors(send):

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 
 import pytest
@@ -109,6 +110,23 @@ def test_a_crash_in_an_iterable_dataset():
 
     with pytest.raises(WorkerDiedError, match="code 0 while loading batch 2 of an iterable"):
         list(make_loader(Stream(), 2, num_workers=1))
+
+
+def test_a_thread_of_the_dataset_cannot_keep_a_failed_worker_alive():
+    class Stream(torch.utils.data.IterableDataset):
+        thread = None
+
+        def __iter__(self):
+            if self.thread:
+                raise OSError("no second pass")
+            self.thread = threading.Thread(target=time.sleep, args=(100,))
+            self.thread.start()
+            return iter([1])
+
+    loader = make_loader(Stream(), num_workers=1, persistent_workers=True)
+    assert list(loader) == [1]
+    with pytest.raises(WorkerDiedError, match="OSError: no second pass"):
+        list(loader)
 
 
 def test_a_worker_killed_halfway_through_a_write():

@@ -69,6 +69,21 @@ def test_large_tensors_lie_in_the_segment_and_small_ones_do_not():
     assert stats(loader).copied == 1
 
 
+def test_new_shared_is_zeroed_as_a_new_file_is():
+    def count_nonzero_then_fill(samples):
+        batch = samples[0].new(samples[0]._typed_storage()._new_shared(len(samples[0])))
+        return int(batch.count_nonzero()), batch.fill_(1)
+
+    assert [count for count, _ in rows(20, collate_fn=count_nonzero_then_fill)] == [0] * 20
+
+
+def test_a_kept_slice_of_a_collate_output_pins_only_its_own_size():
+    loader = rows(640, 64 * KiB, batch_size=32, collate_fn=lambda b: default_collate(b)[0])
+    for index, row in enumerate(list(loader)):
+        assert torch.equal(row, pattern(32 * index, 64 * KiB))
+    assert stats(loader).segment_bytes < 6 * MiB
+
+
 def test_empty_outside_a_worker():
     assert shmloader.empty((2, 3)).shape == (2, 3)
     assert shmloader.empty(5).dtype is torch.get_default_dtype()

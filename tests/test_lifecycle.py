@@ -11,6 +11,7 @@ import threading
 import time
 
 import pytest
+import torch
 from support import hosts, procfs
 from support.data import Items, MiB, Patterns
 from support.fresh import Fresh, run_fresh, wait_for
@@ -159,8 +160,45 @@ def test_a_batch_that_the_iterator_dropped_is_an_error_and_not_a_hang(pin, monke
     assert list(loader) == list(range(6))
 
 
+class Preempted(Exception):
+    pass
+
+
+def halve_and_signal(tensor):
+    tensor.div_(2)
+    if tensor[0] == 1:
+        signal.raise_signal(signal.SIGUSR1)
+    return tensor
+
+
+class HalvedOnArrival:
+    def __init__(self, index):
+        self.tensor = torch.full((10_000,), 2.0 * index)
+
+    def __reduce__(self):
+        return halve_and_signal, (self.tensor,)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, Preempted])
+def test_a_handlers_exception_while_unpickling_comes_as_it_is_and_no_wrong_batch_follows(error):
+    def handler(*_):
+        raise error
+
+    previous = signal.signal(signal.SIGUSR1, handler)
+    try:
+        batches = iter(make_loader(Items(HalvedOnArrival, 3), None, num_workers=1))
+        assert next(batches)[0] == 0
+        with pytest.raises(error):
+            next(batches)
+        with pytest.raises(ShmLoaderError, match="will never come"):
+            next(batches)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
 def interrupted_while_constructing(step):
     pretend_accelerator()
+    list(make_loader([0], num_workers=1))  # OpenBLAS ends its threads at the first fork.
     before = procfs.footprint()
     owner = {"worker": multiprocessing.process.BaseProcess, "pin thread": threading.Thread}[step]
     start = owner.start

@@ -16,6 +16,7 @@ from shmloader import make_loader
 class Holder(torch.utils.data.Dataset):
     def __init__(self, context):
         self.live = torch.zeros(4).share_memory_()
+        self.epoch = torch.tensor(0)
         self.counter = context.Value("i", 0)
         self.scratch = torch.zeros(1000)
         self.alias = self.scratch[10:]
@@ -37,11 +38,11 @@ class Holder(torch.utils.data.Dataset):
             self.counter.value += 1
         self.live[1] = 5
         self.scratch[10] += 1
-        return float(self.live[0]), float(self.alias[0]), self.kinds
+        return float(self.live[0]), float(self.alias[0]), self.kinds, int(self.epoch)
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_shared_tensors_stay_live_and_the_rest_behaves_as_after_a_fork(method):
+def test_shared_tensors_stay_live_and_a_workers_other_writes_stay_its_own(method):
     dataset = Holder(multiprocessing.get_context(method))
     loader = make_loader(
         dataset,
@@ -55,7 +56,8 @@ def test_shared_tensors_stay_live_and_the_rest_behaves_as_after_a_fork(method):
     assert [item[:2] for item in first] == [(0, 1), (0, 1), (0, 2), (0, 2)]
     assert_same(first[0][2], dataset.kinds)
     dataset.live[0] = 7
-    assert [item[0] for item in loader] == [7] * 4
+    dataset.epoch += 1
+    assert [(item[0], item[3]) for item in loader] == [(7, 1)] * 4
     assert (dataset.live[1], dataset.counter.value, dataset.scratch[10]) == (5, 8, 0)
 
 

@@ -61,6 +61,13 @@ def test_which_storages_are_live_shared(tmp_path):
     assert list(map(private.is_live_shared, storages)) == [False, True, False]
 
 
+def test_version_rises_with_writes_through_a_view():
+    tensor = torch.ones(4)
+    before = private.version(tensor)
+    tensor[1:].zero_()
+    assert private.version(tensor) > before
+
+
 def test_a_storage_keeps_its_python_object():
     tensor = torch.ones(4)
     tensor.untyped_storage().mark = 1

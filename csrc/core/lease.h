@@ -64,6 +64,7 @@ class Lease {
   std::byte* data() const { return data_; }
   Slot slot() const { return slot_; }
   std::size_t offset() const { return offset_; }
+  std::size_t size() const { return size_; }
 
   // Whether a forked child may be looking at the block.
   bool seen_by_fork() const { return watch_.forked(); }

@@ -169,7 +169,9 @@ std::vector<Outgoing> pack(Parcel& parcel, WorkerEnd& end, const std::shared_ptr
     if (head.is_inline(region)) continue;
     const Bytes source{region.data, region.size, nullptr};
     auto block = region.compacted ? nullptr : end.block_holding(source.span());
-    if (block && claimed.insert(block->slot()).second) {
+    // A thin slice is copied: in place it would pin a block far larger than it counts for.
+    const bool fills = block && 2 * round_up(region.size, page_size()) >= block->size();
+    if (fills && claimed.insert(block->slot()).second) {
       parts.push_back({source, std::move(block), Route::kInPlace});
     } else if (block = end.allocate(region.size); block || region.compacted) {
       parts.push_back(destination(std::move(block), region.size));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 namespace shmloader {
@@ -206,6 +207,18 @@ std::pair<std::size_t, std::size_t> contiguous_tail(const View& view) {
   return {dims, static_cast<std::size_t>(run)};
 }
 
+// The dimensions, outermost first. Their order in memory keeps a crop channels_last.
+std::vector<std::size_t> compaction_order(const View& view) {
+  std::vector<std::size_t> order(view.shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  if (view.storage != 0) {
+    std::sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) {
+      return std::pair(view.strides[b], a) < std::pair(view.strides[a], b);
+    });
+  }
+  return order;
+}
+
 }  // namespace
 
 std::size_t View::element_bytes() const {
@@ -235,19 +248,25 @@ View View::without_broadcast() const {
 
 std::vector<std::int64_t> View::compacted_strides() const {
   std::vector<std::int64_t> compacted(shape.size());
+  const std::vector<std::size_t> order = compaction_order(*this);
   auto run = static_cast<std::int64_t>(item_size);
-  for (std::size_t d = shape.size(); d-- > 0;) {
-    if (storage != 0 && strides[d] == 0) continue;
-    compacted[d] = run;
-    run *= shape[d];
+  for (auto d = order.rbegin(); d != order.rend(); ++d) {
+    if (storage != 0 && strides[*d] == 0) continue;
+    compacted[*d] = run;
+    run *= shape[*d];
   }
   return compacted;
 }
 
 std::vector<Region> plan_regions(std::span<View> views) { return Planner(views).plan(); }
 
-void gather(const View& broadcast, std::byte* into) {
-  const View view = broadcast.without_broadcast();
+void gather(const View& source, std::byte* into) {
+  const View distinct = source.without_broadcast();
+  View view = distinct;
+  for (std::size_t at = 0; const std::size_t d : compaction_order(source)) {
+    view.shape[at] = distinct.shape[d];
+    view.strides[at++] = distinct.strides[d];
+  }
   const auto [dims, run] = contiguous_tail(view);
   if (dims == 0) {
     std::memcpy(into, view.data, run);

@@ -29,7 +29,7 @@ struct View {
   bool c_contiguous() const;
   // With one element left of each broadcast dimension, if the view keeps its strides.
   View without_broadcast() const;
-  // The strides that go with gather(): C order, in which a kept broadcast stays one.
+  // The strides that go with gather(). Kept strides keep their order and broadcasts.
   std::vector<std::int64_t> compacted_strides() const;
 };
 
@@ -38,14 +38,14 @@ struct Region {
   std::byte* data;
   std::size_t size;
   std::size_t view;  // The index of a view that lies in it.
-  bool compacted;    // The view's elements in C order, rather than the bytes at `data`.
+  bool compacted;    // What gather() makes of the view, rather than the bytes at `data`.
 };
 
 // Views of one storage share a region when they overlap or lie close together. A view that is
 // mostly gaps, and can alias no other, is compacted.
 std::vector<Region> plan_regions(std::span<View> views);
 
-// Writes the view's elements to `into` in C order.
+// Writes the view's elements to `into`, with no gaps.
 void gather(const View& view, std::byte* into);
 
 }  // namespace shmloader

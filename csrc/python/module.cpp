@@ -130,6 +130,10 @@ void bind_worker(py::module_& m) {
       .def("flush", &WorkerLink::flush)
       .def("empty", &WorkerLink::empty)
       .def("stopped", [](const WorkerLink& link) { return link.end()->ordered(kStop); })
+      .def("dismissed",
+           [](const WorkerLink& link) {
+             return link.end()->ordered(kStop) || link.end()->ordered(kFinish);
+           })
       .def("leave_signals_to", [](const WorkerLink& link,
                                   pid_t trainer) { leave_signals_to_trainer(link.end(), trainer); })
       .def("watch", [](const WorkerLink& link, pid_t trainer, int probe, int stack_signal,

@@ -21,7 +21,6 @@ void TrainerLink::order(Order order) {
 
 void TrainerLink::close() {
   last_status_ = status();
-  pending_.reset();
   end_.reset();
 }
 
@@ -30,10 +29,13 @@ py::object Inbox::receive(std::optional<double> timeout) {
   // that short we stay up, and yield: a worker that wants this core still gets it.
   constexpr double kSpinSeconds = 100e-6;
   const Deadline deadline(timeout);
-  for (bool waited = false; !std::exchange(interrupted_, false); waited = true) {
-    if (const auto position = poll()) {
+  for (bool waited = false; ready_ || !std::exchange(interrupted_, false); waited = true) {
+    if (!ready_) ready_ = poll();
+    if (ready_) {
       if (waited) spin_ = deadline.spent() < 3 * kSpinSeconds;
-      return take(*position);
+      // A signal that came meanwhile would otherwise raise just after the item has left us.
+      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+      return std::exchange(ready_, {});
     }
     const int ms = deadline.remaining_ms();
     if (ms == 0) {
@@ -62,42 +64,33 @@ void Inbox::interrupt() {
   bell_->ring();
 }
 
-std::optional<std::size_t> Inbox::poll() {
+py::object Inbox::poll() {
   // In turn, so that a fast worker cannot starve the others.
   for (std::size_t tried = 0; tried < links_.size(); ++tried) {
     const std::size_t position = (next_ + tried) % links_.size();
-    TrainerLink& link = *links_[position];
-    if (!link.end()) continue;
-    if (!link.pending_) link.pending_ = link.end()->poll();
-    if (link.pending_) {
+    TrainerEnd* const end = links_[position]->end();
+    if (const std::optional<Message> message = end ? end->poll() : std::nullopt) {
       next_ = position + 1;
-      return position;
+      return take(position, *message);
     }
   }
-  return std::nullopt;
+  return {};
 }
 
-py::object Inbox::take(std::size_t position) {
+py::object Inbox::take(std::size_t position, const Message& message) {
   TrainerLink& link = *links_[position];
-  Message message = *std::exchange(link.pending_, std::nullopt);
   Unpacked parcel = unpack(message);
   py::object item;
   try {
-    try {
-      item = decode(parcel);
-    } catch (py::error_already_set& error) {
-      if (!error.matches(PyExc_Exception)) throw;
-      const py::object failure = decode_error(position, parcel.label.ticket);
-      if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
-      PyException_SetCause(failure.ptr(), error.value().inc_ref().ptr());
-      py::set_error(decode_error, failure);
-      throw py::error_already_set();
-    }
-    // A signal that came meanwhile would otherwise raise just after the item has left us.
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-  } catch (const py::error_already_set& error) {
-    if (!error.matches(decode_error) && link.end()) link.pending_ = std::move(message);
-    throw;
+    item = decode(parcel);
+  } catch (py::error_already_set& error) {
+    // An interrupt costs the batch. Decoding it again is not safe: __setstate__ may work in place.
+    if (!error.matches(PyExc_Exception)) throw;
+    const py::object failure = decode_error(position, parcel.label.ticket);
+    if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
+    PyException_SetCause(failure.ptr(), error.value().inc_ref().ptr());
+    py::set_error(decode_error, failure);
+    throw py::error_already_set();
   }
   if (parcel.label.is_batch) {
     const Route route = route_of(message);

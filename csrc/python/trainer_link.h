@@ -26,14 +26,12 @@ class TrainerLink {
   TrainerEnd* end() const { return end_ && !end_->inherited() ? end_.get() : nullptr; }
   WorkerStatus status() const { return end() ? end()->status() : last_status_; }
   const Received& received() const { return received_; }
-  bool drained() const { return end() && !pending_ && end()->drained(); }
+  bool drained() const { return end() && end()->drained(); }
 
  private:
   friend class Inbox;
 
   std::unique_ptr<TrainerEnd> end_;
-  // Stays until it is decoded, so that a KeyboardInterrupt meanwhile does not lose it.
-  std::optional<Message> pending_;
   Received received_;
   WorkerStatus last_status_;
 };
@@ -54,11 +52,12 @@ class Inbox {
   static inline py::handle decode_error;
 
  private:
-  std::optional<std::size_t> poll();
-  py::object take(std::size_t position);
+  py::object poll();
+  py::object take(std::size_t position, const Message& message);
 
   std::shared_ptr<Doorbell> bell_ = std::make_shared<Doorbell>();
   std::vector<std::shared_ptr<TrainerLink>> links_;
+  py::object ready_;  // Decoded, and kept across an interrupt.
   std::size_t next_ = 0;
   bool interrupted_ = false;
   bool spin_ = false;

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
 from typing import Any, Literal
+
+from torch.utils.data import DataLoader
 
 import shmloader
 from shmloader._bench.measure import Contender, Progress, Result, race
@@ -21,7 +22,7 @@ def loader_for(
     transport: Literal["ring", "stock"],
     workers: int,
     persistent: bool = True,
-) -> Iterable[Any]:
+) -> DataLoader[Any]:
     return shmloader.make_loader(
         dataset,
         batch_size=workload.batch_size,

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib.util
 import json
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -64,11 +65,24 @@ def _custom_rows(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
         )
 
 
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """What a dataset prints, from Python or from C, must not get into the JSON."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
 def main(options: argparse.Namespace) -> int:
     warnings.filterwarnings("ignore", "This DataLoader will create")
     try:
-        # What a dataset prints must not get into the JSON.
-        with contextlib.redirect_stdout(sys.stderr):
+        with _stdout_to_stderr():
             rows = list(_custom_rows(options) if options.target else _standard_rows(options))
     except custom.BadTarget as error:
         print(f"shmloader bench: {error}", file=sys.stderr)

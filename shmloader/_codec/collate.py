@@ -31,8 +31,13 @@ def collate_into(link: _core.WorkerLink) -> None:
     """Called once, in a worker."""
     global _link
     _link = link
-    _torch_private.redirect_shared_storage(lambda size: empty(size, torch.uint8).untyped_storage())
+    _torch_private.redirect_shared_storage(_zeroed_storage)
     _torch_private.replace_tensor_collate(_stack)
+
+
+def _zeroed_storage(size: int) -> torch.UntypedStorage:
+    # A new shared file is all zeros, and a padding collate may count on that.
+    return empty(size, torch.uint8).zero_().untyped_storage()
 
 
 def _stack(batch: Any, *, collate_fn_map: Any = None) -> Any:

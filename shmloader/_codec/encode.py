@@ -11,15 +11,10 @@ import numpy as np
 import torch
 
 from shmloader import _core
-from shmloader._codec.pickler import TensorPickler, as_bytes, reduce_as_bytes, same
+from shmloader._codec.pickler import TensorPickler, as_bytes, reduce_as, reduce_as_bytes
 
 # Pickled out of band, this is one NEXT_BUFFER opcode, for which the decoder supplies a leaf.
 _PLACEHOLDER = pickle.PickleBuffer(bytearray(1))
-
-
-def _leaf() -> Any:
-    # A new tuple each time: pickle would refer back to one that it had seen, and to its leaf.
-    return same, (_PLACEHOLDER,)
 
 
 def _in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -50,18 +45,18 @@ class _BatchPickler(TensorPickler):
 
     def reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if self._add_leaf(tensor):
-            return _leaf()
+            return reduce_as(_PLACEHOLDER)
         if self.stays_shared(tensor.untyped_storage()):
             return super().reduce_tensor(tensor)
         if self._add_leaf(tensor.clone()):
-            return _leaf()
+            return reduce_as(_PLACEHOLDER)
         raise TypeError(f"cannot send a tensor of {tensor.dtype}")
 
     def reduce_storage(self, storage: torch.UntypedStorage) -> Any:
         return _storage_of, (as_bytes(storage),)
 
     def reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
-        return _leaf() if self._add_leaf(array) else reduce_as_bytes(array)
+        return reduce_as(_PLACEHOLDER) if self._add_leaf(array) else reduce_as_bytes(array)
 
 
 def encode(value: object) -> _core.Draft:

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+import operator
 import pickle
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
-from shmloader import _torch_private
-
-T = TypeVar("T")
+from shmloader import _core, _torch_private
 
 # Read at each use, as libraries register theirs whenever they are imported.
 _REGISTERED: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 
 
-def same(value: T) -> T:
-    return value
+def reduce_as(value: object) -> tuple[Any, tuple[Any, ...]]:
+    """Pickle `value` in another's place. Unpickling runs no Python code for an interrupt to hit."""
+    return operator.getitem, ([value], 0)
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -53,7 +53,7 @@ class TensorPickler(pickle.Pickler):
         raise NotImplementedError
 
     def reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
-        """An exact ndarray that has bytes and no Python objects."""
+        """A large, exact ndarray with no Python objects in it."""
         raise NotImplementedError
 
     def stays_shared(self, storage: torch.UntypedStorage) -> bool:
@@ -64,8 +64,10 @@ class TensorPickler(pickle.Pickler):
         if kind is torch.Tensor or kind is torch.nn.Parameter:
             return self._reduce_any_tensor(value)
         if kind is np.ndarray:
-            if value.nbytes and not value.dtype.hasobject:
+            dtype = value.dtype
+            if value.nbytes >= _core.INLINE_BYTES and dtype.isnative and not dtype.hasobject:
                 return self.reduce_array(value)
+            # As with stock, this takes the bytes now and arrives writable, in native order.
             return value.__reduce__()
         if kind is torch.UntypedStorage and value.device.type == "cpu":
             if value.nbytes() == 0:
@@ -88,7 +90,7 @@ class TensorPickler(pickle.Pickler):
         if tensor.requires_grad:
             return _with_grad, (tensor.detach(), True)
         if tensor.is_conj() or tensor.is_neg():
-            return same, (tensor.resolve_conj().resolve_neg(),)
+            return reduce_as(tensor.resolve_conj().resolve_neg())
         if tensor.is_quantized:
             return tensor.__reduce_ex__(4)
         return self.reduce_tensor(tensor)

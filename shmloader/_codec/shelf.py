@@ -1,7 +1,7 @@
 """Gets a dataset to workers that do not fork.
 
 Its tensors and large arrays are written once to a segment that every worker maps copy-on-write.
-That takes one descriptor however many there are, and behaves as a fork does.
+That takes one descriptor however many there are, and a worker's writes stay its own.
 """
 
 from __future__ import annotations
@@ -10,13 +10,14 @@ import io
 import mmap
 import os
 import pickle
+from dataclasses import dataclass
 from multiprocessing.reduction import DupFd
 from typing import Any
 
 import numpy as np
 import torch
 
-from shmloader import _core
+from shmloader import _core, _torch_private
 from shmloader._codec.pickler import TensorPickler, as_bytes, reduce_as_bytes
 from shmloader._errors import SegmentError
 from shmloader._host.backing import create_segment
@@ -24,7 +25,9 @@ from shmloader._host.memory import host_memory
 
 _ALIGNMENT = 64
 _LEAST_STEP = 1 << 20
-_LARGE_ARRAY = 1 << 16
+
+# In a worker: the descriptor and the mapping of its dataset's shelf.
+_dataset_shelf: tuple[int, mmap.mmap] | None = None
 
 
 class Shelf:
@@ -36,7 +39,31 @@ class Shelf:
         self._used = 0
         # By id. Each entry holds its source, so that the id cannot be reused.
         self._placed: dict[int, tuple[object, _Placed]] = {}
+        self._watched: list[tuple[torch.Tensor, int]] = []
         self.refusal = ""
+
+    def watch(self, tensor: torch.Tensor) -> None:
+        if not tensor.is_inference():
+            self._watched.append((tensor, _torch_private.version(tensor)))
+
+    def refresh(self) -> Changes | None:
+        """Write again the tensors that were changed in place, such as a dataset's epoch counter.
+
+        Stock moves them to shared memory, so that persistent workers see such changes.
+        """
+        changed = {}
+        for at, (tensor, version) in enumerate(self._watched):
+            if (now := _torch_private.version(tensor)) != version:
+                self._watched[at] = tensor, now
+                storage = tensor.untyped_storage()
+                changed[id(storage)] = storage
+        ranges = []
+        for key, storage in changed.items():
+            _, placed = self._placed.get(key, (None, None))
+            if placed and placed.size == storage.nbytes():
+                self._write(placed.offset, _contents(storage))
+                ranges.append((placed.offset, placed.offset + placed.size))
+        return Changes(ranges) if ranges else None
 
     def place(self, source: object, data: memoryview) -> _Placed | bytearray:
         """Returns what unpickles as a writable buffer of `data`: a copy, if there is no room."""
@@ -67,24 +94,53 @@ class Shelf:
             data, offset = data[written:], offset + written
 
 
+@dataclass
+class Changes:
+    """What the trainer wrote again. A worker that has written to a page no longer shares it."""
+
+    ranges: list[tuple[int, int]]
+
+    def apply(self) -> None:
+        if _dataset_shelf is None:
+            return
+        fd, memory = _dataset_shelf
+        for start, end in self.ranges:
+            end = min(end, len(memory))
+            for at in range(start, end, _LEAST_STEP):
+                fresh = os.pread(fd, min(_LEAST_STEP, end - at), at)
+                if memory[at : at + len(fresh)] != fresh:
+                    memory[at : at + len(fresh)] = fresh
+
+
+@dataclass
 class _Placed:
-    def __init__(self, segment: _core.Segment | None, offset: int, size: int) -> None:
-        self._arguments = segment, offset, size
+    segment: _core.Segment | None
+    offset: int
+    size: int
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _slice, self._arguments
+        return _slice, (self.segment, self.offset, self.size)
+
+
+def _contents(storage: torch.UntypedStorage) -> memoryview:
+    # Not .numpy(), after which the trainer could never resize this storage.
+    return np.from_dlpack(as_bytes(storage)).data
 
 
 def _slice(memory: mmap.mmap, offset: int, size: int) -> memoryview:
     return memoryview(memory)[offset : offset + size]
 
 
-def _map(inherited: Any) -> mmap.mmap:
+def _map(inherited: Any, holds_dataset: bool) -> mmap.mmap:
+    global _dataset_shelf
     fd = inherited.detach()
-    try:
-        return mmap.mmap(fd, 0, access=mmap.ACCESS_COPY)
-    finally:
+    memory = mmap.mmap(fd, 0, access=mmap.ACCESS_COPY)
+    if holds_dataset:
+        os.set_inheritable(fd, False)
+        _dataset_shelf = fd, memory
+    else:
         os.close(fd)
+    return memory
 
 
 def _storage_over(memory: Any) -> torch.UntypedStorage:
@@ -98,17 +154,17 @@ class _DatasetPickler(TensorPickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is _core.Segment:
-            return _map, (DupFd(value.fileno()),)
+            return _map, (DupFd(value.fileno()), value is self._shelf._segment)
         return super().reducer_override(value)
 
+    def reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        self._shelf.watch(tensor)
+        return super().reduce_tensor(tensor)
+
     def reduce_storage(self, storage: torch.UntypedStorage) -> Any:
-        # Not .numpy(), after which the trainer could never resize this storage.
-        data = np.from_dlpack(as_bytes(storage)).data
-        return _storage_over, (self._shelf.place(storage, data),)
+        return _storage_over, (self._shelf.place(storage, _contents(storage)),)
 
     def reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
-        if array.nbytes < _LARGE_ARRAY:
-            return array.__reduce__()
         rebuild, (flat, *rest) = reduce_as_bytes(array)
         return rebuild, (self._shelf.place(array, flat.data), *rest)
 

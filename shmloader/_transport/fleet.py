@@ -5,7 +5,9 @@ from __future__ import annotations
 import collections
 import os
 import queue
+import signal
 import time
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -165,6 +167,8 @@ class Fleet:
         """Each channel closes once its worker is gone."""
 
     def _undecodable(self, index: int, ticket: int, *, cause: BaseException | None) -> Any:
+        if cause and _came_from_a_signal_handler(cause):
+            raise cause from None
         error = SerializationError(
             f"cannot rebuild {'a batch' if ticket >= 0 else 'a message'} from worker {index} "
             f"in the trainer: {type(cause).__name__}: {cause}"
@@ -174,3 +178,8 @@ class Fleet:
             return None
         error.__cause__ = cause
         return self.protocol.error_result(ticket, index, error, "in the trainer process")
+
+
+def _came_from_a_signal_handler(error: BaseException) -> bool:
+    handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import math
 import multiprocessing
 import os
 import select
 import signal
 import time
-from multiprocessing import context, forkserver, resource_tracker, util
+from multiprocessing import context, forkserver, util
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -22,6 +23,17 @@ _GRACE_SECONDS = 5.0
 # What a forkserver's child is said to have exited with when the server itself is gone.
 _SERVER_LOST = 255
 
+# Not signal's wrapper, in which another signal's handler could raise before the mask is restored.
+_set_mask = importlib.import_module("_signal").pthread_sigmask
+
+
+class _BlockSignals:
+    """Blocks them when it is pickled: after the dataset, which may take long, and before exec."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _set_mask(signal.SIG_BLOCK, worker.JOB_SIGNALS)
+        return bool, ()
+
 
 class RingProcess(BaseProcess):
     channel: Channel
@@ -29,21 +41,21 @@ class RingProcess(BaseProcess):
     _ended = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "channel"}
+        state = {name: value for name, value in vars(self).items() if name != "channel"}
+        return state | {"_last_to_be_pickled": _BlockSignals()}
 
     def start(self) -> None:
-        if isinstance(self, _SpawnProcess):
-            resource_tracker.ensure_running()  # Its first start would undo the mask below.
-        # The worker inherits the mask, and lifts it once it can leave these to the trainer.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        # The worker inherits our signal mask, and lifts it once it can leave signals to us.
+        mask = _set_mask(signal.SIG_BLOCK, ())
         try:
-            signal.pthread_sigmask(signal.SIG_BLOCK, worker.JOB_SIGNALS)
+            if isinstance(self, _ForkProcess):
+                _set_mask(signal.SIG_BLOCK, worker.JOB_SIGNALS)
             super().start()
             self.channel.report_end.close()
             # At exit, this runs just before multiprocessing sends SIGTERM and joins.
             util.Finalize(self, _dismiss, (self.channel,), exitpriority=0)
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            _set_mask(signal.SIG_SETMASK, mask)
 
     def _is_ours(self) -> bool:
         return os.getpid() == self._owner and self.pid is not None

@@ -46,21 +46,27 @@ class Supervisor:
         if self._results is None:
             self._iterator.mute_sigchld()
             self._results = self._iterator.results()
-            self._release_shelf()
+            self._close_shelf()
         elif self._resetting:
             # An interrupt cut the last reset short. The iterator would take its acknowledgements
             # for this one's, and then the batches of an old epoch for new ones.
             self._held = None
             while self._wait(monotonic()) is not None:
                 pass
+        if changes := self._fleet.shelf.refresh():
+            for process in self._fleet.processes:
+                process.channel.put(changes)
         self._resetting = True
+        self._left_at = None
         self._iterator.reset(*args, **kwargs)
         self._resetting = self._stall_warned = False
         self._left_at = None
         self._fleet.begin_epoch()
 
-    def _release_shelf(self) -> None:
-        shelf, self._fleet.shelf = self._fleet.shelf, Shelf()
+    def _close_shelf(self) -> None:
+        shelf = self._fleet.shelf
+        if not self._iterator.persistent:
+            self._fleet.shelf = Shelf()
         if shelf.refusal:
             _warn(f"each worker gets its own copy of some of the dataset: {shelf.refusal}.")
 

@@ -8,6 +8,7 @@ import faulthandler
 import functools
 import os
 import signal
+import threading
 import traceback
 from dataclasses import dataclass
 from multiprocessing.reduction import DupFd
@@ -17,7 +18,7 @@ from shmloader import _core, _torch_private
 from shmloader._codec.blame import unsendable
 from shmloader._codec.collate import collate_into
 from shmloader._codec.encode import encode
-from shmloader._codec.shelf import Shelved
+from shmloader._codec.shelf import Changes, Shelved
 from shmloader._host.allocator import keep_heap_warm
 from shmloader._host.memory import host_memory
 from shmloader._transport.protocol import Protocol
@@ -69,7 +70,9 @@ class _Tasks:
         self._next_task = link.next_task
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        return self._next_task(timeout if block else 0)
+        while type(task := self._next_task(timeout if block else 0)) is Changes:
+            task.apply()
+        return task
 
 
 class _Results:
@@ -116,6 +119,7 @@ def main(wiring: Wiring, call: Shelved) -> None:
     segment, own_bell, trainer_bell, probe, reports = (passed.fd for passed in wiring.fds)
     # After a fork the original belongs to an object that the garbage collector may close.
     reports = os.dup(reports)
+    link = None
     try:
         budget = functools.partial(
             host_memory().refusal, workers=wiring.workers, ranks=wiring.ranks
@@ -144,6 +148,12 @@ def main(wiring: Wiring, call: Shelved) -> None:
         with contextlib.suppress(OSError):
             os.write(reports, traceback.format_exc().encode(errors="replace")[-32768:])
         raise
+    finally:
+        if link is None or not link.dismissed():
+            # The trainer waits for our exit, which a thread of the dataset could put off for ever.
+            deadline = threading.Timer(0.5, os._exit, (1,))
+            deadline.daemon = True
+            deadline.start()
 
 
 def _take_signals(link: _core.WorkerLink, trainer: int, reports: int) -> None:
