@@ -1,0 +1,190 @@
+// What several test files share: recognisable bytes, connected ends, and child processes.
+#pragma once
+
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <random>
+#include <thread>
+
+#include "core/parcel.h"
+#include "core/trainer_end.h"
+#include "tests/check.h"
+
+namespace shmloader::testing {
+
+inline std::size_t pages(std::size_t count) { return count * page_size(); }
+
+// Bytes that differ from those of any other seed, and from themselves when shifted.
+inline Bytes pattern(std::uint64_t seed, std::size_t size) {
+  Bytes bytes = Bytes::on_heap(round_up(size, 8));
+  for (std::size_t at = 0; at < size; at += 8) {
+    std::uint64_t word = ((seed << 32) + at + 1) * 0x9e3779b97f4a7c15;
+    word ^= word >> 29;
+    std::memcpy(bytes.data + at, &word, 8);
+  }
+  bytes.size = size;
+  return bytes;
+}
+
+inline void fill(std::span<std::byte> into, std::uint64_t seed) {
+  std::memcpy(into.data(), pattern(seed, into.size()).data, into.size());
+}
+
+inline bool is_pattern(std::span<const std::byte> bytes, std::uint64_t seed, std::size_t size) {
+  return bytes.size() == size && std::memcmp(bytes.data(), pattern(seed, size).data, size) == 0;
+}
+
+// The same numbers with every standard library.
+class Random {
+ public:
+  explicit Random(std::uint32_t seed) : engine_(seed + 1) {}
+  std::size_t below(std::size_t limit) { return engine_() / 16 % limit; }
+
+ private:
+  std::minstd_rand engine_;
+};
+
+// Whether the bell has rung since the last look.
+inline bool rang(int bell) {
+  eventfd_t rings;
+  return ::eventfd_read(bell, &rings) == 0;
+}
+
+// The memory behind a file.
+inline std::size_t allocated_bytes(int fd) {
+  struct stat status{};
+  CHECK(::fstat(fd, &status) == 0);
+  return static_cast<std::size_t>(status.st_blocks) * 512;
+}
+
+inline Segment committed(std::size_t size) {
+  Segment segment = Segment::in_memory();
+  segment.commit(size);
+  return segment;
+}
+
+// A ring whose two sides use one mapping. ThreadSanitizer goes by address, so it would see no race
+// between two mappings of the same memory.
+struct Ring {
+  explicit Ring(std::size_t capacity)
+      : mapping(committed(sizeof(RingControl) + capacity).map(sizeof(RingControl) + capacity)),
+        control(*reinterpret_cast<RingControl*>(mapping->data())),
+        data(mapping->data() + sizeof(RingControl), capacity) {}
+
+  RingWriter writer() { return {control, data, reader_bell}; }
+  RingReader reader() { return {control, data, writer_bell}; }
+
+  std::shared_ptr<Mapping> mapping;
+  RingControl& control;
+  std::span<std::byte> data;
+  Doorbell reader_bell;
+  Doorbell writer_bell;
+};
+
+// Both ends of one segment, each with its own mappings as in two processes.
+struct Link {
+  static constexpr std::size_t kControlBytes = 64 * KiB;
+  static constexpr std::size_t kDepth = 2;
+
+  explicit Link(std::size_t arena_bytes, WorkerEnd::Budget budget = {},
+                std::size_t control_bytes = kControlBytes)
+      : segment(committed(control_bytes + arena_bytes)),
+        trainer(std::in_place, reopened(), control_bytes, std::make_shared<Doorbell>(), kDepth),
+        worker(reopened(), control_bytes,
+               Doorbell(Descriptor::duplicate(trainer->worker_bell_fd())),
+               Doorbell(Descriptor::duplicate(trainer->own_bell_fd())), std::move(budget)) {}
+
+  static std::string no_limit(std::size_t) { return ""; }
+
+  Segment reopened() const { return Segment(Descriptor::duplicate(segment.fd())); }
+
+  // A pattern, made in a new block.
+  Outgoing make(std::uint64_t seed, std::size_t size) {
+    std::shared_ptr<Lease> block = worker.allocate(size);
+    CHECK(block);
+    const Bytes bytes{block->data(), size, nullptr};
+    fill(bytes.span(), seed);
+    return {bytes, std::move(block), Route::kInPlace};
+  }
+
+  Message deliver(std::vector<Outgoing> parts) {
+    worker.post(std::move(parts));
+    for (;;) {
+      const bool all_written = worker.pump();
+      if (std::optional<Message> message = trainer->poll()) return std::move(*message);
+      CHECK(!all_written);
+    }
+  }
+
+  Part deliver(Outgoing part) {
+    std::vector<Outgoing> parts;
+    parts.push_back(std::move(part));
+    return deliver(std::move(parts)).at(0);
+  }
+
+  Part send(std::uint64_t seed, std::size_t size) { return deliver(make(seed, size)); }
+
+  Segment segment;
+  std::optional<TrainerEnd> trainer;
+  WorkerEnd worker;
+};
+
+// A forked process that runs `body` and exits. It does not outlive the test.
+class Child {
+ public:
+  template <class Body>
+  explicit Child(Body body) : pid_(::fork()) {
+    CHECK(pid_ >= 0);
+    if (pid_ > 0) return;
+    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+    body();
+    ::_exit(0);
+  }
+
+  // For a body that calls raise(SIGSTOP). That needs no descriptor.
+  void wait_until_stopped() const { CHECK(WIFSTOPPED(wait(WUNTRACED))); }
+
+  void finish() const {
+    ::kill(pid_, SIGCONT);
+    CHECK(wait(0) == 0);
+  }
+
+  void kill() const {
+    ::kill(pid_, SIGKILL);
+    CHECK(WIFSIGNALED(wait(0)));
+  }
+
+ private:
+  int wait(int options) const {
+    int status = 0;
+    CHECK(::waitpid(pid_, &status, options) == pid_);
+    return status;
+  }
+
+  pid_t pid_;
+};
+
+// From now on a system call fails in this process: always, or if its fourth argument has `flags`.
+inline void refuse(std::uint32_t call, std::uint32_t error, std::uint32_t flags = 0) {
+  sock_filter filter[] = {
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 4),
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args[3])),
+      BPF_STMT(BPF_ALU | BPF_AND | BPF_K, flags),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, flags, 0, 1),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | error),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+  };
+  const sock_fprog program{std::size(filter), filter};
+  CHECK(::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
+  CHECK(::prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0);
+}
+
+}  // namespace shmloader::testing

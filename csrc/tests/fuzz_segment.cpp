@@ -1,0 +1,181 @@
+// A libFuzzer target: both ends read a segment that the input has scribbled on. They may throw, but
+// must never reach out of bounds. `--write-seeds=DIR` saves segments as real ends leave them.
+#include <fstream>
+
+#include "tests/fixtures.h"
+
+namespace shmloader::testing {
+namespace {
+
+constexpr std::size_t kArenaBytes = 256 * KiB;
+
+struct Scene {
+  Scene() : mapping(link.segment.map(link.segment.size())) {}
+
+  // The input is the contents of these, in order: all that either end reads, less the padding.
+  std::vector<std::span<std::byte>> windows() const {
+    const auto of = [](auto& field) { return std::as_writable_bytes(std::span(&field, 1)); };
+    return {of(header.results.written),     of(header.results.consumed),
+            of(header.tasks.written),       of(header.tasks.consumed),
+            of(header.released[0]),         of(header.status).first(offsetof(Status, shortage)),
+            control.task_ring().first(256), {mapping->data() + control_bytes, 256},
+            control.result_ring()};
+  }
+
+  std::size_t control_bytes = round_up(kMinControlBytes, page_size());
+  Link link{kArenaBytes, {}, control_bytes};
+  std::shared_ptr<Mapping> mapping;
+  Control control{{mapping->data(), control_bytes}};
+  Header& header = control.header();
+};
+
+void touch(std::span<const std::byte> bytes) {
+  if (bytes.empty()) return;
+  [[maybe_unused]] volatile std::byte sink = bytes.front();
+  sink = bytes.back();
+}
+
+// AddressSanitizer knows no bounds within a mapping, so we check them too, in wider arithmetic.
+void touch_view(const View& view, const std::vector<Bytes>& regions) {
+  if (std::ranges::count(view.shape, 0) > 0) return;
+  const Bytes& region = regions.at(view.region);
+  __extension__ using Wide = __int128;
+  Wide end = Wide{view.offset} + view.item_size;
+  for (std::size_t d = 0; d < view.shape.size(); ++d) {
+    CHECK(view.shape[d] > 0 && view.strides[d] >= 0);
+    end += Wide{view.strides[d]} * (view.shape[d] - 1);
+    CHECK(end <= region.size);
+  }
+  CHECK(end <= region.size && view.data == region.data + view.offset);
+  touch({view.data, static_cast<std::size_t>(end - view.offset)});
+}
+
+// Returns how many views the message has.
+std::size_t touch_message(const Scene& scene, const Message& message) {
+  for (const auto& [record, bytes] : message) {
+    CHECK(bytes.size == record.size);
+    if (record.route != Route::kStreamed) {
+      CHECK(record.offset >= scene.control_bytes && record.size <= kArenaBytes);
+      CHECK(record.offset - scene.control_bytes <= kArenaBytes - record.size);
+    }
+    touch(bytes.span());
+  }
+  const Unpacked parcel = unpack(message);
+  touch(parcel.skeleton);
+  for (const Bytes& region : parcel.regions) touch(region.span());
+  for (const View& view : parcel.views) touch_view(view, parcel.regions);
+  return parcel.views.size();
+}
+
+template <class Action>
+void allow_errors(Action action) {
+  try {
+    action();
+  } catch (const CorruptSegment&) {
+  } catch (const std::bad_alloc&) {
+  }
+}
+
+// Returns how many views were accepted.
+std::size_t read_scribbled(std::span<const std::byte> input) {
+  Scene scene;
+  TrainerEnd& trainer = *scene.link.trainer;
+  WorkerEnd& worker = scene.link.worker;
+  // Blocks for the scribbled bits to release: some handed over, and one that the worker holds.
+  for (int i = 0; i < 5; ++i) worker.allocate(1)->surrender();
+  const std::shared_ptr<Lease> held = worker.allocate(1);
+
+  for (const std::span<std::byte> window : scene.windows()) {
+    const std::size_t size = std::min(window.size(), input.size());
+    std::copy_n(input.begin(), size, window.begin());
+    input = input.subspan(size);
+  }
+
+  std::size_t views = 0;
+  allow_errors([&] {
+    while (const auto task = worker.next_task()) views += touch_message(scene, *task);
+  });
+  allow_errors([&] {
+    for (std::size_t count = 1; count <= 3; ++count) {
+      const auto block = worker.allocate(pages(count));
+      if (block) touch({block->data(), pages(count)});
+    }
+  });
+  allow_errors([&] {
+    std::vector<Message> kept;
+    // Later laps read the same bytes again, from wherever the last one stopped.
+    for (int lap = 0; lap < 3; ++lap, scene.header.results.written += 1000) {
+      while (std::optional<Message> message = trainer.poll()) {
+        views += touch_message(scene, kept.emplace_back(std::move(*message)));
+      }
+    }
+  });
+  // Each writer reads its peer's cursor.
+  allow_errors([&] { trainer.post(pattern(0, KiB)); });
+  allow_errors([&] {
+    worker.post({{pattern(0, 2 * KiB), nullptr, Route::kStreamed}});
+    worker.pump();
+  });
+  CHECK(static_cast<std::size_t>(trainer.status().phase) < kPhases);
+  CHECK(trainer.shortage().size() <= sizeof(Status::shortage));
+  if (const std::optional<Bytes> task = trainer.current_task()) touch(task->span());
+  return views;
+}
+
+void write_seeds(const std::string& directory) {
+  const Bytes data = pattern(1, 64 * KiB);
+  const auto view = [&](std::vector<std::int64_t> shape, std::vector<std::int64_t> strides,
+                        std::uintptr_t storage) {
+    return View{data.data, 0, 4, std::move(shape), std::move(strides), storage};
+  };
+  const View small = view({2, 3}, {12, 4}, 1), large = view({64, 64}, {256, 4}, 2);
+  const View column = view({8}, {400}, 3), empty = view({0, 2}, {8, 4}, 4);
+  const std::vector<Parcel> parcels{
+      {{}, {}, {small}},
+      {{}, {data.span().first(20)}, {small, column, empty, view({}, {}, 0)}},
+      {{}, {}, {large, view({64}, {256}, 2)}},
+      {{}, {}, {large, small, view({5000}, {4}, 0)}},
+      {{}, {data.span()}, {small}},  // Its head is the first block of the arena.
+  };
+  for (std::size_t i = 0; i < parcels.size(); ++i) {
+    Scene scene;
+    Parcel task = parcels[0];
+    scene.link.trainer->post(pack_flat(task));
+    std::size_t views = task.views.size();
+    for (Parcel parcel : {parcels[i], parcels[(i + 2) % 4]}) {
+      scene.link.worker.post(pack(parcel, scene.link.worker, nullptr));
+      views += parcel.views.size();
+    }
+    CHECK(scene.link.worker.pump());
+    scene.header.release(static_cast<Slot>(i));
+
+    std::vector<std::byte> seed;
+    for (const auto window : scene.windows()) seed.insert(seed.end(), window.begin(), window.end());
+    seed.resize(seed.size() - scene.control.result_ring().size() + scene.header.results.written);
+    CHECK(read_scribbled(seed) == views);
+    std::ofstream file(directory + "/seed-" + std::to_string(i), std::ios::binary);
+    CHECK(file.write(reinterpret_cast<const char*>(seed.data()), std::ssize(seed)).good());
+  }
+}
+
+}  // namespace
+}  // namespace shmloader::testing
+
+// A scribbled length may ask for terabytes. As without the sanitizer, that must be bad_alloc.
+extern "C" [[gnu::visibility("default")]] const char* __asan_default_options() {
+  return "allocator_may_return_null=1:max_allocation_size_mb=32";
+}
+
+extern "C" int LLVMFuzzerInitialize(int* argc, char*** argv) {
+  constexpr std::string_view kOption = "--write-seeds=";
+  if (*argc == 2 && std::string_view((*argv)[1]).starts_with(kOption)) {
+    shmloader::testing::write_seeds((*argv)[1] + kOption.size());
+    std::exit(EXIT_SUCCESS);
+  }
+  return 0;
+}
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  shmloader::testing::read_scribbled(std::as_bytes(std::span(data, size)));
+  return 0;
+}

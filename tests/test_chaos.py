@@ -1,0 +1,23 @@
+"""A short run of verify/chaos.py."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from support.fresh import environment
+
+CHAOS = Path(__file__).parents[1] / "verify" / "chaos.py"
+
+
+def test_no_wrong_batch_hang_or_leak_under_random_faults():
+    command = [sys.executable, CHAOS, "--seed", "0", "--batches", "8000", "--kills", "10"]
+    run = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=110)
+    assert run.returncode == 0, run.stderr
+    assert "Traceback" not in run.stderr, run.stderr
+    counts = json.loads(run.stdout)
+    assert counts["batches"] >= 8000
+    assert counts["kills"] >= 10
+    faults = ("keeps", "breaks", "stops", "interrupts", "epochs with the pin thread")
+    for name in (*faults, "zero_copy", "copied", "streamed", "audits"):
+        assert counts[name] > 0, name
