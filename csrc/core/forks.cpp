@@ -176,9 +176,11 @@ void reap_forks() {
   {
     const std::lock_guard lock(r.mutex);
     r.forget_gone_children();
-    const auto done = std::ranges::partition(r.waiters, [&](auto& w) { return r.must_wait(w); });
-    ready.assign(std::make_move_iterator(done.begin()), std::make_move_iterator(done.end()));
-    r.waiters.erase(done.begin(), done.end());
+    // Not std::ranges::partition, whose result Clang 14 cannot compile with libstdc++.
+    const auto done = std::partition(r.waiters.begin(), r.waiters.end(),
+                                     [&](const Waiter& waiter) { return r.must_wait(waiter); });
+    ready.assign(std::make_move_iterator(done), std::make_move_iterator(r.waiters.end()));
+    r.waiters.erase(done, r.waiters.end());
     r.any_waiter.store(!r.waiters.empty(), std::memory_order_relaxed);
   }
   for (const Waiter& waiter : ready) waiter.action();
