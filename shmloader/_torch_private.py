@@ -38,6 +38,7 @@ _set_worker_signal_handlers = _need(_UTILS, "signal_handling._set_worker_signal_
 _remove_worker_pids = _need(_UTILS, "signal_handling._remove_worker_pids")
 _collate_fn_map = _need(_UTILS, "collate.default_collate_fn_map")
 collate_tensors = _need(_UTILS, "collate.collate_tensor_fn")
+collate_ints = _need(_UTILS, "collate.collate_int_fn")
 _BaseIterator = _need("torch.utils.data.dataloader", "_BaseDataLoaderIter")
 _WorkersIterator = _need("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter")
 _profiling = _need("torch.autograd", "_profiler_enabled")
@@ -74,10 +75,10 @@ def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage]) -> 
     torch.UntypedStorage._new_shared = classmethod(new_shared)  # type: ignore[assignment,method-assign]
 
 
-def replace_tensor_collate(collate: Callable[..., Any]) -> None:
-    """Have default_collate call `collate` for tensors, unless the user registered their own."""
-    if _collate_fn_map.get(torch.Tensor) is collate_tensors:
-        _collate_fn_map[torch.Tensor] = collate
+def replace_collate(kind: type, collate: Callable[..., Any]) -> None:
+    """Have default_collate call `collate` for `kind`, unless the user registered their own."""
+    if _collate_fn_map.get(kind) in (collate_tensors, collate_ints):
+        _collate_fn_map[kind] = collate
 
 
 # In the codec.

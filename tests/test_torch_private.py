@@ -54,6 +54,11 @@ def test_tensor_collate_is_still_a_stack_into_new_shared():
     assert private._new_shared(8, device="cpu").is_shared()
 
 
+def test_int_collate_is_still_torch_tensor():
+    assert inspect.getsource(private.collate_ints).endswith("    return torch.tensor(batch)\n")
+    assert private._collate_fn_map[int] is private.collate_ints
+
+
 def test_which_storages_are_live_shared(tmp_path):
     (tmp_path / "file").write_bytes(bytes(8))
     mapped = torch.UntypedStorage.from_file(str(tmp_path / "file"), True, 8)

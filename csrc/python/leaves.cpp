@@ -11,6 +11,7 @@ namespace {
 // A view's tag is its kind, plus a dtype: a position in Torch::dtypes, or NumPy's type number.
 enum Kind : std::uint32_t { kTensor = 0, kArray = 1 << 16, kFortranArray = 2 << 16 };
 constexpr std::uint32_t kDtypeMask = 0xffff;
+constexpr std::size_t kNumpyDims = 32;  // The most that NumPy 1 allows.
 
 // References that are never dropped: the interpreter may be gone before static destructors run.
 struct Torch {
@@ -18,12 +19,16 @@ struct Torch {
   py::object tensor = module.attr("Tensor");
   py::object strided = module.attr("strided");
   py::object uint8 = module.attr("uint8");
+  py::object int64 = module.attr("int64");
+  py::object empty = module.attr("empty");
+  py::object from_numpy = module.attr("from_numpy");
   py::object frombuffer = module.attr("frombuffer");
   py::object empty_strided = module.attr("empty_strided");
   py::object ndarray = py::module_::import("numpy").attr("ndarray");
   py::object dtype_keyword = py::make_tuple(interned("dtype"));
   std::vector<py::object> dtypes;
   std::vector<std::size_t> item_sizes;
+  std::vector<py::object> numpy_dtypes;  // None where NumPy has no such type.
 
   py::handle is_cpu = interned("is_cpu"), layout = interned("layout"),
              is_nested = interned("is_nested"), requires_grad = interned("requires_grad"),
@@ -62,6 +67,13 @@ py::tuple to_tuple(const std::vector<std::int64_t>& values, std::size_t unit = 1
   return numbers;
 }
 
+std::optional<std::uint32_t> tag_of(py::handle dtype) {
+  const auto found = std::ranges::find(torch->dtypes, dtype.ptr(),
+                                       [](const py::object& known) { return known.ptr(); });
+  if (found == torch->dtypes.end()) return std::nullopt;
+  return static_cast<std::uint32_t>(found - torch->dtypes.begin());
+}
+
 std::optional<View> describe_tensor(py::handle tensor, py::object& storage) {
   const Torch& t = *torch;
   if (!is_true(attribute(tensor, t.is_cpu)) || !attribute(tensor, t.layout).is(t.strided) ||
@@ -69,14 +81,13 @@ std::optional<View> describe_tensor(py::handle tensor, py::object& storage) {
       is_true(call_method(tensor, t.is_conj)) || is_true(call_method(tensor, t.is_neg))) {
     return std::nullopt;
   }
-  const auto dtype = std::ranges::find(t.dtypes, attribute(tensor, t.dtype).ptr(),
-                                       [](const py::object& known) { return known.ptr(); });
-  if (dtype == t.dtypes.end()) return std::nullopt;
+  const std::optional<std::uint32_t> tag = tag_of(attribute(tensor, t.dtype));
+  if (!tag) return std::nullopt;
   storage = call_method(tensor, t.untyped_storage);
   if (is_true(call_method(storage, t.is_shared))) return std::nullopt;
 
   View view;
-  view.tag = static_cast<std::uint32_t>(dtype - t.dtypes.begin());
+  view.tag = *tag;
   view.item_size = t.item_sizes[view.tag];
   const auto item_size = static_cast<std::int64_t>(view.item_size);
   view.shape = to_ints(attribute(tensor, t.shape), 1);
@@ -130,17 +141,39 @@ py::object build_array(View& view, Bytes bytes) {
   return py::array(dtype, view.shape, view.strides, view.data, make_buffer(std::move(bytes)));
 }
 
-// Returns a one-dimensional tensor, and its storage, which is exactly `bytes`.
-std::pair<py::object, py::object> flat_tensor(Bytes bytes, py::handle dtype) {
-  const Torch& t = *torch;
-  const py::object buffer = make_buffer(std::move(bytes));
-  py::object tensor = call_with_keyword(t.frombuffer, buffer, t.dtype_keyword, dtype);
-  py::object storage = call_method(tensor, t.untyped_storage);
-  // share_memory_() moves a storage's data and drops its hold on the buffer, while an earlier
-  // .numpy() still points there. This second hold lasts as long as the storage itself.
-  if (PyObject_SetAttr(storage.ptr(), t.memory.ptr(), buffer.ptr()) != 0) {
+// share_memory_() moves a storage's data and drops its hold on the buffer, while an earlier
+// .numpy() still points there. This second hold lasts as long as the storage, which is returned.
+py::object hold_from_storage(py::handle tensor, py::handle buffer) {
+  py::object storage = call_method(tensor, torch->untyped_storage);
+  if (PyObject_SetAttr(storage.ptr(), torch->memory.ptr(), buffer.ptr()) != 0) {
     throw py::error_already_set();
   }
+  return storage;
+}
+
+// A tensor that starts where `bytes` do, and its storage, which is exactly `bytes`.
+std::pair<py::object, py::object> tensor_on(Bytes bytes, const View& view) {
+  const Torch& t = *torch;
+  const bool spans = view.span_bytes() == bytes.size;
+  const bool flat = spans && view.shape.size() == 1 &&
+                    view.strides[0] == static_cast<std::int64_t>(view.item_size);
+  std::byte* const data = bytes.data;
+  const py::object buffer = make_buffer(std::move(bytes));
+  const py::object& numpy_dtype = t.numpy_dtypes[view.tag];
+  py::object tensor;
+  if (!flat && spans && view.shape.size() <= kNumpyDims && !numpy_dtype.is_none()) {
+    // One call into torch in place of two.
+    const py::array array(numpy_dtype, view.shape, view.strides, data, buffer);
+    tensor = checked(PyObject_CallOneArg(t.from_numpy.ptr(), array.ptr()));
+  } else {
+    tensor = call_with_keyword(t.frombuffer, buffer, t.dtype_keyword, t.dtypes[view.tag]);
+    // In place, since a view of `tensor` would refuse detach_().
+    if (!flat) {
+      call_method(tensor, t.as_strided_, to_tuple(view.shape),
+                  to_tuple(view.strides, view.item_size));
+    }
+  }
+  py::object storage = hold_from_storage(tensor, buffer);
   return {std::move(tensor), std::move(storage)};
 }
 
@@ -154,29 +187,30 @@ py::object build_tensor(const View& view, const Bytes& region, py::object& stora
   if (view.tag >= t.dtypes.size() || t.item_sizes[view.tag] != view.item_size) {
     throw CorruptSegment("a tensor's dtype is wrong");
   }
+  if (view.data && !storage && view.offset == 0 && region.size % view.item_size == 0) {
+    py::object tensor;
+    std::tie(tensor, storage) = tensor_on(region, view);
+    return tensor;
+  }
   const py::handle dtype = t.dtypes[view.tag];
   const py::tuple shape = to_tuple(view.shape);
   const py::tuple strides = to_tuple(view.strides, view.item_size);
   if (view.data == nullptr) return empty_tensor(dtype, shape, strides);
-
-  if (!storage && view.offset == 0 && region.size % view.item_size == 0) {
-    py::object tensor;
-    std::tie(tensor, storage) = flat_tensor(region, dtype);
-    const bool flat = view.shape.size() == 1 && view.element_bytes() == region.size &&
-                      view.strides[0] == static_cast<std::int64_t>(view.item_size);
-    // In place, since a view of `tensor` would refuse detach_().
-    return flat ? tensor : call_method(tensor, t.as_strided_, shape, strides);
+  if (!storage) {
+    const py::object buffer = make_buffer(region);
+    storage = hold_from_storage(call_with_keyword(t.frombuffer, buffer, t.dtype_keyword, t.uint8),
+                                buffer);
   }
-  if (!storage) storage = flat_tensor(region, t.uint8).second;
   return call_method(empty_tensor(dtype, py::make_tuple(0), py::make_tuple(1)), t.set_, storage,
                      py::int_(view.offset / view.item_size), shape, strides);
 }
 
 }  // namespace
 
-void bind_torch(const py::list& dtypes) {
+void bind_torch(const py::dict& dtypes) {
   auto bound = std::make_unique<Torch>();
-  for (const py::handle dtype : dtypes) {
+  for (const auto& [dtype, numpy_dtype] : dtypes) {
+    bound->numpy_dtypes.push_back(py::reinterpret_borrow<py::object>(numpy_dtype));
     bound->dtypes.push_back(py::reinterpret_borrow<py::object>(dtype));
     bound->item_sizes.push_back(dtype.attr("itemsize").cast<std::size_t>());
   }
@@ -231,11 +265,34 @@ bool stack_plain(const py::tuple& samples, py::handle out) {
   return true;
 }
 
+py::object tensor_of_ints(const py::tuple& numbers) {
+  std::vector<std::int64_t> values;
+  values.reserve(numbers.size());
+  for (const py::handle number : numbers) {
+    if (!PyLong_CheckExact(number.ptr())) return py::none();
+    int overflow = 0;
+    values.push_back(PyLong_AsLongLongAndOverflow(number.ptr(), &overflow));
+    if (overflow != 0) return py::none();
+  }
+  const Torch& t = *torch;
+  py::object tensor = call_with_keyword(t.empty, py::int_(values.size()), t.dtype_keyword, t.int64);
+  if (!py::type::handle_of(tensor).is(t.tensor) || !is_true(attribute(tensor, t.is_cpu))) {
+    return py::none();
+  }
+  std::ranges::copy(values,
+                    reinterpret_cast<std::int64_t*>(to_int(call_method(tensor, t.data_ptr))));
+  return tensor;
+}
+
 py::object tensor_over(Bytes bytes, py::handle dtype, const std::vector<std::int64_t>& shape) {
-  std::vector<std::int64_t> strides(shape.size(), 1);
-  for (std::size_t d = shape.size(); d > 1; --d) strides[d - 2] = strides[d - 1] * shape[d - 1];
-  return call_method(flat_tensor(std::move(bytes), dtype).first, torch->as_strided_,
-                     to_tuple(shape), to_tuple(strides));
+  const std::optional<std::uint32_t> tag = tag_of(dtype);
+  if (!tag) return py::none();
+  View view;
+  view.tag = *tag;
+  view.item_size = torch->item_sizes[*tag];
+  view.shape = shape;
+  view.strides = view.compacted_strides();
+  return tensor_on(std::move(bytes), view).first;
 }
 
 }  // namespace shmloader

@@ -7,8 +7,9 @@
 
 namespace shmloader {
 
-// Must precede all else here. A dtype travels as its position in `dtypes`.
-void bind_torch(const py::list& dtypes);
+// Must precede all else here. `dtypes` maps each of torch's to NumPy's, or to None. A dtype travels
+// as its position there.
+void bind_torch(const py::dict& dtypes);
 
 // Returns nothing unless `object` is an exact Tensor or ndarray that its bytes, dtype, shape and
 // strides describe in full. Sets `owner` to the object that keeps the bytes where they are.
@@ -21,7 +22,10 @@ py::list build_leaves(Unpacked& parcel);
 // for each sample. It is for an `out` too large for the cache, where it is about twice as fast.
 bool stack_plain(const py::tuple& samples, py::handle out);
 
-// A contiguous tensor over all of `bytes`.
+// torch.tensor(numbers) at a quarter of its cost, or None unless all are ints that fit 64 bits.
+py::object tensor_of_ints(const py::tuple& numbers);
+
+// A contiguous tensor over all of `bytes`. None for a quantized dtype.
 py::object tensor_over(Bytes bytes, py::handle dtype, const std::vector<std::int64_t>& shape);
 
 }  // namespace shmloader

@@ -35,6 +35,7 @@ void bind_basics(py::module_& m) {
   m.attr("INLINE_BYTES") = kInlineBytes;
   m.attr("BYPASS_CACHE_BYTES") = kBypassCacheBytes;
   m.def("stack_plain", stack_plain);
+  m.def("tensor_of_ints", tensor_of_ints);
   m.def("bind_torch", bind_torch);
   m.def("process_running", process_running);
 
