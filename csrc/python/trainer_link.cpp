@@ -1,7 +1,5 @@
 #include "python/trainer_link.h"
 
-#include <sched.h>
-
 namespace shmloader {
 
 bool TrainerLink::send_plain(py::handle task) {
@@ -25,27 +23,21 @@ void TrainerLink::close() {
 }
 
 py::object Inbox::receive(std::optional<double> timeout) {
-  // Waking a halted core costs more than a small batch takes to make. So when the last wait was
-  // that short we stay up, and yield: a worker that wants this core still gets it.
-  constexpr double kSpinSeconds = 100e-6;
   const Deadline deadline(timeout);
   for (bool waited = false; ready_ || !std::exchange(interrupted_, false); waited = true) {
     if (!ready_) ready_ = poll();
     if (ready_) {
-      if (waited) spin_ = deadline.spent() < 3 * kSpinSeconds;
+      if (waited) spinner_.learn_from(deadline);
       // A signal that came meanwhile would otherwise raise just after the item has left us.
       if (PyErr_CheckSignals() != 0) throw py::error_already_set();
       return std::exchange(ready_, {});
     }
     const int ms = deadline.remaining_ms();
     if (ms == 0) {
-      spin_ = false;
+      spinner_.learn_from(deadline);
       break;
     }
-    if (spin_ && deadline.spent() < kSpinSeconds) {
-      without_gil(::sched_yield);
-      continue;
-    }
+    if (spinner_.spin(deadline)) continue;
     const bool quiet = std::ranges::all_of(
         links_, [](const auto& link) { return !link->end() || link->end()->arm(); });
     // Without the sleep too, so that a long stream leaves room for other threads and Ctrl-C.

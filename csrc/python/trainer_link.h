@@ -4,6 +4,7 @@
 
 #include "core/trainer_end.h"
 #include "python/codec.h"
+#include "python/spinner.h"
 
 namespace shmloader {
 
@@ -58,9 +59,9 @@ class Inbox {
   std::shared_ptr<Doorbell> bell_ = std::make_shared<Doorbell>();
   std::vector<std::shared_ptr<TrainerLink>> links_;
   py::object ready_;  // Decoded, and kept across an interrupt.
+  Spinner spinner_;
   std::size_t next_ = 0;
   bool interrupted_ = false;
-  bool spin_ = false;
   bool streamed_ = false;
 };
 

@@ -12,16 +12,18 @@ void WorkerLink::check_owner() const {
 py::object WorkerLink::next_task(std::optional<double> timeout) {
   flush();
   const Deadline deadline(timeout);
-  while (!end_->ordered(kStop)) {
+  for (bool waited = false; !end_->ordered(kStop); waited = true) {
     const bool last_look = end_->ordered(kFinish);
     if (std::optional<Message> task = end_->next_task()) {
+      if (waited) spinner_.learn_from(deadline);
       return decode_task(std::move(task->front().bytes));
     }
     end_->enter(Phase::kIdle);
-    if (!end_->arm()) continue;
+    if (spinner_.spin(deadline) || !end_->arm()) continue;
     if (last_look) break;
     const int ms = deadline.remaining_ms();
     if (ms == 0) {
+      spinner_.learn_from(deadline);
       py::set_error(py::module_::import("queue").attr("Empty"), "");
       throw py::error_already_set();
     }

@@ -3,6 +3,7 @@
 
 #include "core/worker_end.h"
 #include "python/codec.h"
+#include "python/spinner.h"
 
 namespace shmloader {
 
@@ -31,6 +32,7 @@ class WorkerLink {
   // A result with a block made in place. The worker loop still refers to it during put(), and lets
   // go just before it asks for a task. Only then can we tell whether the dataset kept it too.
   std::vector<Outgoing> staged_;
+  Spinner spinner_;
 };
 
 }  // namespace shmloader
