@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 
+import shmloader._codec  # noqa: F401  (Binds the native collate to torch.)
 from benchmarks.crew import Crew
 from benchmarks.job import Job
 from shmloader import _core, _torch_private
 from shmloader._bench.consumer import checksum, read_every_byte
-from shmloader._codec.collate import collate_ints
 from shmloader._host.allocator import keep_heap_warm
 
 # Enough that no core idles at the end, and too few for the counter's lock to show.
@@ -73,8 +73,8 @@ def checksums(job: Job) -> list[int]:
 def _prepare() -> None:
     torch.set_num_threads(1)
     keep_heap_warm()
-    _torch_private.replace_collate(torch.Tensor, _stack)
-    _torch_private.replace_collate(int, collate_ints)
+    _torch_private.replace_tensor_collate(_stack)
+    _torch_private.replace_collate_walk(_core.collate_columns)
 
 
 def _stack(batch: Any, *, collate_fn_map: Any = None) -> torch.Tensor:

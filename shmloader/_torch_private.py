@@ -10,6 +10,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 
 from shmloader._errors import ShmLoaderError
@@ -38,7 +39,7 @@ _set_worker_signal_handlers = _need(_UTILS, "signal_handling._set_worker_signal_
 _remove_worker_pids = _need(_UTILS, "signal_handling._remove_worker_pids")
 _collate_fn_map = _need(_UTILS, "collate.default_collate_fn_map")
 collate_tensors = _need(_UTILS, "collate.collate_tensor_fn")
-collate_ints = _need(_UTILS, "collate.collate_int_fn")
+_collate = _need(_UTILS, "collate.collate")
 _BaseIterator = _need("torch.utils.data.dataloader", "_BaseDataLoaderIter")
 _WorkersIterator = _need("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter")
 _profiling = _need("torch.autograd", "_profiler_enabled")
@@ -52,6 +53,15 @@ _rebuild_strided = (
 
 
 # In the worker.
+
+_TYPES_THAT_TORCH_COLLATES = {
+    *(torch.Tensor, np.ndarray, (np.bool_, np.number, np.object_)),
+    *(float, int, str, bytes),
+}
+_PLAIN_COLLATES = {
+    int: _need(_UTILS, "collate.collate_int_fn"),
+    str: _need(_UTILS, "collate.collate_str_fn"),
+}
 
 
 def wrap_signal_setup(wrapper: Callable[[Callable[[], None]], None]) -> None:
@@ -75,10 +85,35 @@ def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage]) -> 
     torch.UntypedStorage._new_shared = classmethod(new_shared)  # type: ignore[assignment,method-assign]
 
 
-def replace_collate(kind: type, collate: Callable[..., Any]) -> None:
-    """Have default_collate call `collate` for `kind`, unless the user registered their own."""
-    if _collate_fn_map.get(kind) in (collate_tensors, collate_ints):
-        _collate_fn_map[kind] = collate
+def replace_tensor_collate(collate: Callable[..., Any]) -> None:
+    """Have default_collate call `collate` for tensors, unless the user registered their own."""
+    if _collate_fn_map.get(torch.Tensor) is collate_tensors:
+        _collate_fn_map[torch.Tensor] = collate
+
+
+def replace_collate_walk(walk: Callable[[Any, Callable[[Any], Any]], Any]) -> None:
+    """Have default_collate call `walk(samples, torch's own)`, while that means the same.
+
+    It does not once the user has registered a type, or in a torch that nests a batch otherwise.
+    """
+    module: Any = importlib.import_module(f"{_UTILS}.collate")
+    torchs = functools.partial(_collate, collate_fn_map=_collate_fn_map)
+    known = dict(_collate_fn_map)
+    probe = [({"a": "b", "c": ["d", ("e",)]}, "f")] * 2
+    if (
+        module.collate is not _collate
+        or not known.keys() <= _TYPES_THAT_TORCH_COLLATES
+        or any(known.get(kind) is not collate for kind, collate in _PLAIN_COLLATES.items())
+        or walk(probe, torchs) != torchs(probe)
+    ):
+        return
+
+    def collate(batch: Any, *, collate_fn_map: Any = None) -> Any:
+        if collate_fn_map is _collate_fn_map and collate_fn_map == known:
+            return walk(batch, torchs)
+        return _collate(batch, collate_fn_map=collate_fn_map)
+
+    module.collate = collate
 
 
 # In the codec.

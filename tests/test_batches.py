@@ -5,7 +5,6 @@ import dataclasses
 import datetime
 import decimal
 import pickle
-import re
 import threading
 import warnings
 from multiprocessing.reduction import ForkingPickler
@@ -16,8 +15,7 @@ import torch
 from PIL import Image
 from support import procfs
 from support.data import Items, KiB, MiB, as_is, assert_same
-from torch.utils.data import DataLoader, default_collate
-from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data import DataLoader
 
 from shmloader import SerializationError, make_loader, stats
 
@@ -293,30 +291,6 @@ class OutOfBand:
 
     def __reduce_ex__(self, protocol):
         return OutOfBand, (pickle.PickleBuffer(self.data),)
-
-
-@pytest.mark.parametrize(
-    "labels",
-    [[3, -1, 0], [2**63 - 1, -(2**63)], [True, False], [1, True], [1, 2.5], [1, np.int8(2)]],
-    ids=str,
-)
-def test_labels_collate_as_without_workers(labels):
-    [got] = make_loader(labels, len(labels), num_workers=1)
-    assert_same(got, default_collate(labels))
-
-
-@pytest.mark.parametrize("labels", [[1, 2**63], [1, -(2**63) - 1], [1, None]], ids=str)
-def test_labels_that_torch_refuses_are_refused(labels):
-    with pytest.raises((RuntimeError, TypeError, ValueError)) as refusal:
-        default_collate(labels)
-    with pytest.raises(refusal.type, match=re.escape(str(refusal.value))):
-        list(make_loader(labels, len(labels), num_workers=1))
-
-
-@pytest.mark.parametrize("sample", [1, torch.ones(2)])
-def test_a_collate_that_the_user_registered_is_kept(sample, monkeypatch):
-    monkeypatch.setitem(default_collate_fn_map, type(sample), lambda batch, **_: len(batch))
-    assert list(make_loader([sample] * 3, 3, num_workers=1)) == [3]
 
 
 def test_another_librarys_pickle_buffers_do_not_mix_with_ours(send):

@@ -55,8 +55,21 @@ def test_tensor_collate_is_still_a_stack_into_new_shared():
 
 
 def test_int_collate_is_still_torch_tensor():
-    assert inspect.getsource(private.collate_ints).endswith("    return torch.tensor(batch)\n")
-    assert private._collate_fn_map[int] is private.collate_ints
+    collate_ints = private._collate_fn_map[int]
+    assert inspect.getsource(collate_ints).endswith("    return torch.tensor(batch)\n")
+    assert collate_ints is private._PLAIN_COLLATES[int]
+
+
+def test_default_collate_still_looks_up_the_walk_that_we_replace():
+    call = "return collate(batch, collate_fn_map=default_collate_fn_map)"
+    assert call in inspect.getsource(_utils.collate.default_collate)
+    assert private._collate_fn_map.keys() <= private._TYPES_THAT_TORCH_COLLATES
+
+
+def test_a_walk_that_nests_a_batch_otherwise_than_torch_is_not_used(monkeypatch):
+    monkeypatch.setattr(_utils.collate, "collate", private._collate)  # So that it is put back.
+    private.replace_collate_walk(lambda samples, torchs: tuple(torchs(samples)))
+    assert _utils.collate.collate is private._collate
 
 
 def test_which_storages_are_live_shared(tmp_path):

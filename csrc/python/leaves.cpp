@@ -269,15 +269,14 @@ py::object tensor_of_ints(const py::tuple& numbers) {
   std::vector<std::int64_t> values;
   values.reserve(numbers.size());
   for (const py::handle number : numbers) {
-    if (!PyLong_CheckExact(number.ptr())) return py::none();
     int overflow = 0;
     values.push_back(PyLong_AsLongLongAndOverflow(number.ptr(), &overflow));
-    if (overflow != 0) return py::none();
+    if (overflow != 0) return {};
   }
   const Torch& t = *torch;
   py::object tensor = call_with_keyword(t.empty, py::int_(values.size()), t.dtype_keyword, t.int64);
   if (!py::type::handle_of(tensor).is(t.tensor) || !is_true(attribute(tensor, t.is_cpu))) {
-    return py::none();
+    return {};
   }
   std::ranges::copy(values,
                     reinterpret_cast<std::int64_t*>(to_int(call_method(tensor, t.data_ptr))));

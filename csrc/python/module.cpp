@@ -6,6 +6,7 @@
 #include "core/copy.h"
 #include "core/watchdog.h"
 #include "python/buffer.h"
+#include "python/columns.h"
 #include "python/leaves.h"
 #include "python/stack_probe.h"
 #include "python/trainer_link.h"
@@ -35,7 +36,7 @@ void bind_basics(py::module_& m) {
   m.attr("INLINE_BYTES") = kInlineBytes;
   m.attr("BYPASS_CACHE_BYTES") = kBypassCacheBytes;
   m.def("stack_plain", stack_plain);
-  m.def("tensor_of_ints", tensor_of_ints);
+  m.def("collate_columns", collate_columns);
   m.def("bind_torch", bind_torch);
   m.def("process_running", process_running);
 

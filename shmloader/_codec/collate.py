@@ -32,8 +32,8 @@ def collate_into(link: _core.WorkerLink) -> None:
     global _link
     _link = link
     _torch_private.redirect_shared_storage(_zeroed_storage)
-    _torch_private.replace_collate(torch.Tensor, _stack)
-    _torch_private.replace_collate(int, collate_ints)
+    _torch_private.replace_tensor_collate(_stack)
+    _torch_private.replace_collate_walk(_core.collate_columns)
 
 
 def _zeroed_storage(size: int) -> torch.UntypedStorage:
@@ -64,9 +64,3 @@ def _stack(batch: Any, *, collate_fn_map: Any = None) -> Any:
         return out
     # Always with `out`, as in a stock worker: it decides the dtype and the strides.
     return torch.stack(batch, out=out)
-
-
-def collate_ints(batch: Any, *, collate_fn_map: Any = None) -> Any:
-    """torch takes longer over a small batch's labels than over stacking its tensors."""
-    tensor = _core.tensor_of_ints(tuple(batch))
-    return _torch_private.collate_ints(batch) if tensor is None else tensor
