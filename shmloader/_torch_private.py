@@ -39,7 +39,8 @@ _set_worker_signal_handlers = _need(_UTILS, "signal_handling._set_worker_signal_
 _remove_worker_pids = _need(_UTILS, "signal_handling._remove_worker_pids")
 _collate_fn_map = _need(_UTILS, "collate.default_collate_fn_map")
 collate_tensors = _need(_UTILS, "collate.collate_tensor_fn")
-_collate = _need(_UTILS, "collate.collate")
+collate_walk = _need(_UTILS, "collate.collate")
+_collate_module = importlib.import_module(f"{_UTILS}.collate")
 _BaseIterator = _need("torch.utils.data.dataloader", "_BaseDataLoaderIter")
 _WorkersIterator = _need("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter")
 _profiling = _need("torch.autograd", "_profiler_enabled")
@@ -57,10 +58,6 @@ _rebuild_strided = (
 _TYPES_THAT_TORCH_COLLATES = {
     *(torch.Tensor, np.ndarray, (np.bool_, np.number, np.object_)),
     *(float, int, str, bytes),
-}
-_PLAIN_COLLATES = {
-    int: _need(_UTILS, "collate.collate_int_fn"),
-    str: _need(_UTILS, "collate.collate_str_fn"),
 }
 
 
@@ -85,35 +82,50 @@ def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage]) -> 
     torch.UntypedStorage._new_shared = classmethod(new_shared)  # type: ignore[assignment,method-assign]
 
 
+def _is_torchs(collate: object, name: str) -> bool:
+    """False for a user's function, even one that has taken the place and the name of torch's."""
+    in_module = getattr(collate, "__globals__", None) is vars(_collate_module)
+    return in_module and getattr(collate, "__name__", None) == name
+
+
 def replace_tensor_collate(collate: Callable[..., Any]) -> None:
     """Have default_collate call `collate` for tensors, unless the user registered their own."""
-    if _collate_fn_map.get(torch.Tensor) is collate_tensors:
+    if _is_torchs(_collate_fn_map.get(torch.Tensor), "collate_tensor_fn"):
         _collate_fn_map[torch.Tensor] = collate
 
 
 def replace_collate_walk(walk: Callable[[Any, Callable[[Any], Any]], Any]) -> None:
     """Have default_collate call `walk(samples, torch's own)`, while that means the same.
 
-    It does not once the user has registered a type, or in a torch that nests a batch otherwise.
+    It does not once the user has registered a type or wrapped torch's walk, nor in a torch that
+    nests a batch otherwise.
     """
-    module: Any = importlib.import_module(f"{_UTILS}.collate")
-    torchs = functools.partial(_collate, collate_fn_map=_collate_fn_map)
+    names = vars(_collate_module)
+    torchs = functools.partial(collate_walk, collate_fn_map=_collate_fn_map)
     known = dict(_collate_fn_map)
     probe = [({"a": "b", "c": ["d", ("e",)]}, "f")] * 2
-    if (
-        module.collate is not _collate
-        or not known.keys() <= _TYPES_THAT_TORCH_COLLATES
-        or any(known.get(kind) is not collate for kind, collate in _PLAIN_COLLATES.items())
-        or walk(probe, torchs) != torchs(probe)
+    if not (
+        names["collate"] is collate_walk
+        and _is_torchs(collate_walk, "collate")
+        and _is_torchs(known.get(int), "collate_int_fn")
+        and _is_torchs(known.get(str), "collate_str_fn")
+        and known.keys() <= _TYPES_THAT_TORCH_COLLATES
+        and walk(probe, torchs) == torchs(probe)
     ):
         return
 
+    @functools.wraps(collate_walk)
     def collate(batch: Any, *, collate_fn_map: Any = None) -> Any:
-        if collate_fn_map is _collate_fn_map and collate_fn_map == known:
+        unchanged = names["collate"] is collate and _collate_fn_map == known
+        if unchanged and collate_fn_map is _collate_fn_map:
             return walk(batch, torchs)
-        return _collate(batch, collate_fn_map=collate_fn_map)
+        return collate_walk(batch, collate_fn_map=collate_fn_map)
 
-    module.collate = collate
+    names["collate"] = collate
+
+
+def current_collate_walk() -> Any:
+    return _collate_module.collate
 
 
 # In the codec.

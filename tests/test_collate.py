@@ -2,7 +2,9 @@
 
 import collections
 import collections.abc
+import functools
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -10,21 +12,22 @@ import torch
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from support.data import assert_same
+from support.fresh import run_fresh
 from torch.utils.data import default_collate
 from torch.utils.data._utils import collate as torchs
 
-from shmloader import _core, make_loader
+import shmloader
 
 Pair = collections.namedtuple("Pair", ["left", "right"])
 
 
 def in_a_worker(samples, **options):
-    [batch] = make_loader(samples, len(samples), num_workers=1, **options)
+    [batch] = shmloader.make_loader(samples, len(samples), num_workers=1, **options)
     return batch
 
 
 def walk_is_ours(_):
-    return torchs.collate.__module__.startswith("shmloader")
+    return hasattr(torchs.collate, "__wrapped__")
 
 
 def test_the_native_walk_is_in_use():
@@ -108,6 +111,47 @@ def test_a_map_of_the_users_own_is_kept():
     assert in_a_worker([(1,)] * 3, collate_fn=own_collate) == [3]
 
 
+def wrap_torchs_functions(_=None):
+    original = torchs.collate
+
+    @functools.wraps(original)
+    def collate(batch, **options):
+        return "a list" if type(batch[0]) is list else original(batch, **options)
+
+    torchs.collate = collate
+    mine = functools.wraps(torchs.collate_tensor_fn)(lambda batch, **_: "a tensor")
+    torchs.collate_tensor_fn = torchs.default_collate_fn_map[torch.Tensor] = mine
+
+
+def collate_with_wrappers(when):
+    assert "shmloader._torch_private" not in sys.modules
+    if when == "after first use":
+        in_a_worker([0])
+    if when != "in the worker":
+        wrap_torchs_functions()
+    init = wrap_torchs_functions if when == "in the worker" else None
+    samples = [{"a": [1], "b": torch.ones(1)}] * 2
+    return in_a_worker(samples, worker_init_fn=init, multiprocessing_context="fork")
+
+
+@pytest.mark.parametrize("when", ["before first use", "after first use", "in the worker"])
+def test_wrappers_around_torchs_own_functions_are_kept(when):
+    assert run_fresh(collate_with_wrappers, when) == {"a": "a list", "b": "a tensor"}
+
+
+def test_a_batch_can_refer_to_torchs_walk():
+    walk = torchs.collate
+    assert in_a_worker([0], collate_fn=lambda _: [walk, torchs.collate]) == [walk, walk]
+
+
+@pytest.mark.parametrize("transform", [torch.func.functionalize, torch.func.grad])
+def test_labels_collate_inside_a_transform(transform):
+    def collate(labels):
+        return transform(lambda x: (x * default_collate(labels)).sum())(torch.ones(2))
+
+    assert_same(in_a_worker([1, 2], collate_fn=collate), collate([1, 2]))
+
+
 LEAVES = [int, str, float, bool, np.int16, lambda n: torch.full((2,), n), lambda n: None]
 NESTS = [tuple, list, lambda fields: dict(enumerate(fields))]
 shapes = st.recursive(
@@ -135,6 +179,9 @@ def outcome(collate, *arguments):
 @settings(max_examples=300, deadline=None, database=None)
 @given(shapes, st.integers(0, 3), st.lists(shapes, max_size=1))
 def test_the_walk_agrees_with_torch_on_any_samples(shape, rows, odd_ones):
+    # Late, as collate_with_wrappers needs this file to import with shmloader still unused.
+    from shmloader import _codec, _core  # noqa: F401
+
     samples = [build(each, 10 * row) for row, each in enumerate([shape] * rows + odd_ones)]
     assert_same(
         outcome(_core.collate_columns, samples, default_collate), outcome(default_collate, samples)

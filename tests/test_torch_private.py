@@ -57,7 +57,6 @@ def test_tensor_collate_is_still_a_stack_into_new_shared():
 def test_int_collate_is_still_torch_tensor():
     collate_ints = private._collate_fn_map[int]
     assert inspect.getsource(collate_ints).endswith("    return torch.tensor(batch)\n")
-    assert collate_ints is private._PLAIN_COLLATES[int]
 
 
 def test_default_collate_still_looks_up_the_walk_that_we_replace():
@@ -67,9 +66,9 @@ def test_default_collate_still_looks_up_the_walk_that_we_replace():
 
 
 def test_a_walk_that_nests_a_batch_otherwise_than_torch_is_not_used(monkeypatch):
-    monkeypatch.setattr(_utils.collate, "collate", private._collate)  # So that it is put back.
+    monkeypatch.setattr(_utils.collate, "collate", private.collate_walk)  # So that it is put back.
     private.replace_collate_walk(lambda samples, torchs: tuple(torchs(samples)))
-    assert _utils.collate.collate is private._collate
+    assert _utils.collate.collate is private.collate_walk
 
 
 def test_which_storages_are_live_shared(tmp_path):

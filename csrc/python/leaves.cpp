@@ -2,6 +2,8 @@
 
 #include <pybind11/numpy.h>
 
+#include <cstring>
+
 #include "core/copy.h"
 #include "python/buffer.h"
 
@@ -205,6 +207,18 @@ py::object build_tensor(const View& view, const Bytes& region, py::object& stora
                      py::int_(view.offset / view.item_size), shape, strides);
 }
 
+// Null for what torch makes under another default device, a mode or a torch.func transform.
+std::byte* own_memory(py::handle tensor) {
+  const Torch& t = *torch;
+  if (!py::type::handle_of(tensor).is(t.tensor) || !is_true(attribute(tensor, t.is_cpu))) return {};
+  try {
+    return reinterpret_cast<std::byte*>(to_int(call_method(tensor, t.data_ptr)));
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    return nullptr;
+  }
+}
+
 }  // namespace
 
 void bind_torch(const py::dict& dtypes) {
@@ -275,11 +289,9 @@ py::object tensor_of_ints(const py::tuple& numbers) {
   }
   const Torch& t = *torch;
   py::object tensor = call_with_keyword(t.empty, py::int_(values.size()), t.dtype_keyword, t.int64);
-  if (!py::type::handle_of(tensor).is(t.tensor) || !is_true(attribute(tensor, t.is_cpu))) {
-    return {};
-  }
-  std::ranges::copy(values,
-                    reinterpret_cast<std::int64_t*>(to_int(call_method(tensor, t.data_ptr))));
+  std::byte* const data = own_memory(tensor);
+  if (data == nullptr) return {};
+  std::memcpy(data, values.data(), values.size() * sizeof(std::int64_t));
   return tensor;
 }
 

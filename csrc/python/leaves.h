@@ -22,7 +22,7 @@ py::list build_leaves(Unpacked& parcel);
 // for each sample. It is for an `out` too large for the cache, where it is about twice as fast.
 bool stack_plain(const py::tuple& samples, py::handle out);
 
-// torch.tensor(numbers) for exact ints, at a quarter of its cost. Null unless all fit 64 bits.
+// torch.tensor(numbers) for exact ints, at a quarter of its cost. Null if it must be torch's.
 py::object tensor_of_ints(const py::tuple& numbers);
 
 // A contiguous tensor over all of `bytes`. None for a quantized dtype.

@@ -74,6 +74,9 @@ class TensorPickler(pickle.Pickler):
                 return torch.UntypedStorage, ()
             if not self.stays_shared(value):
                 return self.reduce_storage(value)
+        if value is _torch_private.collate_walk:
+            # In a worker its name leads to our replacement, so pickle would refuse it.
+            return _torch_private.current_collate_walk, ()
         if reducer := _REGISTERED.get(kind):
             return reducer(value)
         if issubclass(kind, torch.Tensor) and kind not in ForkingPickler._copyreg_dispatch_table:  # type: ignore[attr-defined]
