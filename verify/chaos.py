@@ -8,6 +8,7 @@ and faults. Where a signal lands is up to the scheduler.
 from __future__ import annotations
 
 import argparse
+import atexit
 import collections
 import contextlib
 import ctypes
@@ -190,6 +191,13 @@ def pretend_accelerator() -> None:
             if hasattr(module, name):
                 setattr(module, name, lambda *_, answer=answer, **__: answer)
     torch.Tensor.pin_memory = lambda self, *_, **__: self.clone()  # type: ignore[method-assign]
+
+
+def drop_torchs_exit_hooks() -> None:
+    """Older torch keeps each pinning, persistent worker's Process in one, on any transport."""
+    iterator = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+    if hook := getattr(iterator, "_clean_up_worker", None):
+        atexit.unregister(hook)
 
 
 def footprint() -> dict[str, int]:
@@ -394,6 +402,7 @@ class Chaos:
         """With no loader and no batch left, the process must hold what it held at the start."""
         self.doing = f"the audit after round {self.counts['rounds'] - 1}"
         self._let_go(0)
+        drop_torchs_exit_hooks()
         gc.collect()
         if self._ignored_errors:
             raise Failure(f"finalisers raised {self._ignored_errors}")
