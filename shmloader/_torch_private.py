@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import sys
@@ -209,6 +210,9 @@ class LoaderIterator:
         for name in _ITERATOR_NAMES:
             if not hasattr(iterator, name):
                 raise _unsupported(f"{type(iterator).__name__}.{name}")
+        # torch files pids under id(). One that was interrupted just then may have had this id.
+        with contextlib.suppress(ValueError):
+            _remove_worker_pids(id(iterator))
         self._iterator = weakref.ref(iterator)
         self._loader = weakref.ref(loader)
         self._is_torchs = type(iterator) is _WorkersIterator
@@ -262,8 +266,8 @@ class LoaderIterator:
         """Stop torch's SIGCHLD handler from raising, at any line at all, for these workers."""
         iterator: Any = self._iterator()
         if iterator._worker_pids_set:
-            _remove_worker_pids(id(iterator))
             iterator._worker_pids_set = False
+            _remove_worker_pids(id(iterator))
 
     def retire(self) -> None:
         """Have a persistent loader start new workers for its next epoch."""

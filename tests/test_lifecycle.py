@@ -243,6 +243,20 @@ def test_sigterm_to_one_worker_is_a_death_if_the_trainer_has_no_handler():
         list(batches)
 
 
+def footprints_with_sigchld_ignored():
+    list(make_loader([0], num_workers=1))  # torch installs its own handler once.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    before = procfs.footprint()
+    list(make_loader([0], num_workers=2))
+    gc.collect()
+    return before, procfs.footprint(), len(multiprocessing.active_children())
+
+
+def test_workers_whose_exit_status_is_lost_leave_nothing():
+    before, after, children = run_fresh(footprints_with_sigchld_ignored)
+    assert (after, children) == (before, 0)
+
+
 def seconds_to_drop(loader, phase):
     batches = iter(loader)
     workers = list(batches._workers)

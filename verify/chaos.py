@@ -438,6 +438,11 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     gc.freeze()  # Spares each collection a walk through all of torch.
 
+    # Each changes the number of threads for good: NumPy's BLAS ends its own at a fork.
+    faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+    iter(shmloader.make_loader(Noise(0), sampler=[], num_workers=1, multiprocessing_context="fork"))
+    gc.collect()
+
     chaos = Chaos(args.seed, args.batches, args.kills, args.verbose)
     began = time.monotonic()
     try:

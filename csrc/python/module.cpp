@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "core/copy.h"
+#include "core/pipe.h"
 #include "core/watchdog.h"
 #include "python/buffer.h"
 #include "python/columns.h"
@@ -62,6 +63,11 @@ void bind_basics(py::module_& m) {
       .def(py::init<>())
       .def("fileno", &Doorbell::fd)
       .def("ring", &Doorbell::ring);
+  py::class_<Pipe>(m, "Pipe")
+      .def(py::init<>())
+      .def("fileno", &Pipe::read_fd)
+      .def("write_fd", &Pipe::write_fd)
+      .def("close_write_end", &Pipe::close_write_end);
   py::class_<Draft>(m, "Draft")
       .def(py::init<>())
       .def("add_leaf", &Draft::add_leaf)

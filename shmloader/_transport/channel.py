@@ -6,6 +6,7 @@ inherits and finalises has no effect on the workers.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Sequence
@@ -27,9 +28,8 @@ class Channel:
         self._tallies = tallies
         self.probe: _core.Doorbell | None = _core.Doorbell()
         # The worker writes stacks here, also from a signal handler, so it must never block.
-        ours, theirs = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
-        self.reports = open(ours, "rb", buffering=0)  # noqa: SIM115
-        self.report_end = open(theirs, "wb", buffering=0)  # noqa: SIM115
+        # Native, as a KeyboardInterrupt just after os.pipe() would lose both descriptors.
+        self.reports: _core.Pipe | None = _core.Pipe()
         for tally in tallies:
             tally.open(link)
 
@@ -56,19 +56,20 @@ class Channel:
 
     def read_reports(self) -> str:
         """What the worker has written since the last call."""
-        data = None if self.reports.closed else self.reports.read()
-        return (data or b"").decode(errors="replace")
+        data, pipe = b"", self.reports
+        with contextlib.suppress(BlockingIOError):
+            while pipe and (more := os.read(pipe.fileno(), 1 << 16)):
+                data += more
+        return data.decode(errors="replace")
 
     def close(self) -> None:
         """Give back all but the memory of batches that are still held."""
         self.dismissed = True
         self.link.close()
-        self.probe = None
-        self.reports.close()
-        self.report_end.close()
+        self.probe = self.reports = None
         for tally in self._tallies:
             tally.close(self.link)
 
     def __del__(self) -> None:
-        if hasattr(self, "report_end"):
+        if hasattr(self, "reports"):
             self.close()

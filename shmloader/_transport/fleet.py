@@ -76,8 +76,8 @@ class Fleet:
         tasks.bind(channel)
         done.attach(channel)
 
-        assert channel.probe is not None
-        fds = (*link.worker_fds(), channel.probe.fileno(), channel.report_end.fileno())
+        assert channel.probe and channel.reports
+        fds = (*link.worker_fds(), channel.probe.fileno(), channel.reports.write_fd())
         wiring = worker.Wiring(
             fds=tuple(map(worker.Inherited, fds)),
             control_bytes=control_bytes,

@@ -51,7 +51,8 @@ class RingProcess(BaseProcess):
             if isinstance(self, _ForkProcess):
                 _set_mask(signal.SIG_BLOCK, worker.JOB_SIGNALS)
             super().start()
-            self.channel.report_end.close()
+            assert self.channel.reports
+            self.channel.reports.close_write_end()
             # At exit, this runs just before multiprocessing sends SIGTERM and joins.
             util.Finalize(self, _dismiss, (self.channel,), exitpriority=0)
         finally:
@@ -92,6 +93,8 @@ class RingProcess(BaseProcess):
             self._wait_until(time.monotonic() + 1)
         if not self.is_alive():
             self.channel.close()
+            # multiprocessing would keep us, and our pipes, for good if it missed the exit status.
+            _children().discard(self)
 
     def _wait_until(self, deadline: float) -> bool:
         # The sentinel only shortens the sleep: the worker's own children hold it open too.
@@ -163,10 +166,13 @@ def forkserver_leftovers() -> tuple[str, ...]:
     return (address,) if multiprocessing.parent_process() else (address, os.path.dirname(address))
 
 
+def _children() -> set[BaseProcess]:
+    return multiprocessing.process._children  # type: ignore[attr-defined,no-any-return]
+
+
 def _disown_workers() -> None:
     """A forked child that leaves by sys.exit would terminate every daemon in this set."""
-    children = multiprocessing.process._children  # type: ignore[attr-defined]
-    children.difference_update([child for child in children if isinstance(child, RingProcess)])
+    _children().difference_update([c for c in _children() if isinstance(c, RingProcess)])
 
 
 os.register_at_fork(after_in_child=_disown_workers)

@@ -112,7 +112,8 @@ def _oom_verdict(before: int | None, now: int | None) -> str:
 
 def _await_stack(channel: Channel, deadline: float) -> str:
     poller = select.poll()
-    poller.register(channel.reports, select.POLLIN)
+    if channel.reports:
+        poller.register(channel.reports, select.POLLIN)
     text = ""
     while not text.endswith("\0") and poller.poll(max(deadline - time.monotonic(), 0) * 1000):
         if not (more := channel.read_reports()):

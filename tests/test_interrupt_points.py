@@ -1,0 +1,71 @@
+"""A KeyboardInterrupt at each point of a loader's life where Python could raise one."""
+
+import gc
+import itertools
+import multiprocessing
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from support.fresh import run_fresh, wait_for
+
+import shmloader
+
+TRANSPORT = str(Path(shmloader.__file__).parent / "_transport")
+
+
+class Interrupter:
+    """Python runs signal handlers as a function starts and as a native call returns."""
+
+    def __init__(self):
+        self._pid = os.getpid()
+        self.points = set()
+
+    def __call__(self, frame, event, _):
+        point = frame.f_code, frame.f_lasti, event
+        if (
+            event in ("call", "c_return")
+            and point not in self.points
+            and frame.f_code.co_filename.startswith(TRANSPORT)
+            and os.getpid() == self._pid
+            and signal.SIGINT not in signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        ):
+            self.points.add(point)
+            print("interrupting", frame.f_code.co_filename, frame.f_lineno)
+            raise KeyboardInterrupt  # This also ends the profiling.
+
+
+def footprint():
+    gc.collect()
+    return len(multiprocessing.active_children()), len(os.listdir("/proc/self/fd"))
+
+
+def interrupt_everywhere(persistent):
+    def new_loader():
+        return shmloader.make_loader([7], num_workers=1, persistent_workers=persistent)
+
+    list(new_loader())
+    gc.freeze()
+    sys.unraisablehook = lambda _: None  # Python drops an interrupt that lands in a finaliser.
+    before, interrupter = footprint(), Interrupter()
+    for interrupts in itertools.count():
+        loader = new_loader()
+        try:
+            sys.setprofile(interrupter)
+            list(loader)
+            loader = None
+        except KeyboardInterrupt:
+            pass
+        sys.setprofile(None)
+        if len(interrupter.points) == interrupts:
+            return interrupts
+        assert loader is None or [batch.item() for batch in loader] == [7]
+        del loader
+        wait_for(lambda: footprint() == before)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_next_epoch_is_whole_and_nothing_is_left(persistent):
+    assert run_fresh(interrupt_everywhere, persistent) > 100
