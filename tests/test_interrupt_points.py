@@ -6,6 +6,8 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -69,3 +71,28 @@ def interrupt_everywhere(persistent):
 @pytest.mark.parametrize("persistent", [False, True])
 def test_the_next_epoch_is_whole_and_nothing_is_left(persistent):
     assert run_fresh(interrupt_everywhere, persistent) > 100
+
+
+def interrupt_during_the_fork():
+    def interrupt():
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.2)
+
+    # It takes the signal that the forking thread has blocked.
+    threading.Thread(target=time.sleep, args=(100,), daemon=True).start()
+    loader = shmloader.make_loader([7], num_workers=1)
+    list(loader)
+    before = footprint()
+    os.register_at_fork(after_in_parent=interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        list(loader)
+    with pytest.raises(KeyboardInterrupt):
+        interrupt()
+    wait_for(lambda: footprint() == before)
+    with pytest.raises(ChildProcessError):
+        os.wait()
+    return True
+
+
+def test_ctrl_c_during_a_fork_is_put_off_and_not_lost():
+    assert run_fresh(interrupt_during_the_fork)

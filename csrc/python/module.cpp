@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "core/copy.h"
+#include "core/interrupt_hold.h"
 #include "core/pipe.h"
 #include "core/watchdog.h"
 #include "python/buffer.h"
@@ -40,6 +41,10 @@ void bind_basics(py::module_& m) {
   m.def("collate_columns", collate_columns);
   m.def("bind_torch", bind_torch);
   m.def("process_running", process_running);
+  m.def("call_uninterrupted", [](const py::function& function) {
+    const InterruptHold hold;
+    function();
+  });
 
   py::native_enum<Order>(m, "Order", "enum.Enum")
       .value("FINISH", kFinish)

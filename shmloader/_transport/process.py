@@ -123,7 +123,9 @@ class RingProcess(BaseProcess):
 
 
 class _ForkProcess(RingProcess, context.ForkProcess):
-    pass
+    def start(self) -> None:
+        # A fork takes milliseconds, and Ctrl-C during one would lose the pid and three pipe ends.
+        _core.call_uninterrupted(super().start)
 
 
 class _SpawnProcess(RingProcess, context.SpawnProcess):

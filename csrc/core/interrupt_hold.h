@@ -1,0 +1,16 @@
+#pragma once
+
+namespace shmloader {
+
+// Puts off SIGINT's handler until the last hold ends. A signal mask cannot do that: it covers one
+// thread, and the kernel then picks another. A child forked meanwhile has the handler back.
+// Calls must not overlap, and the GIL sees to that.
+class InterruptHold {
+ public:
+  InterruptHold();
+  ~InterruptHold();
+  InterruptHold(const InterruptHold&) = delete;
+  InterruptHold& operator=(const InterruptHold&) = delete;
+};
+
+}  // namespace shmloader
