@@ -1,9 +1,11 @@
 """A KeyboardInterrupt at each point of a loader's life where Python could raise one."""
 
+import atexit
 import gc
 import itertools
 import multiprocessing
 import os
+import queue
 import signal
 import sys
 import threading
@@ -12,10 +14,19 @@ from pathlib import Path
 
 import pytest
 from support.fresh import run_fresh, wait_for
+from support.pinning import pretend_accelerator
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 import shmloader
 
 TRANSPORT = str(Path(shmloader.__file__).parent / "_transport")
+
+
+def in_transport(frame):
+    """Or in the queues and locks that it calls."""
+    while frame.f_back and frame.f_code.co_filename in (queue.__file__, threading.__file__):
+        frame = frame.f_back
+    return frame.f_code.co_filename.startswith(TRANSPORT)
 
 
 class Interrupter:
@@ -30,7 +41,7 @@ class Interrupter:
         if (
             event in ("call", "c_return")
             and point not in self.points
-            and frame.f_code.co_filename.startswith(TRANSPORT)
+            and in_transport(frame)
             and os.getpid() == self._pid
             and signal.SIGINT not in signal.pthread_sigmask(signal.SIG_BLOCK, ())
         ):
@@ -40,14 +51,17 @@ class Interrupter:
 
 
 def footprint():
+    # Older torch keeps each pinning, persistent worker's Process in an exit hook.
+    atexit.unregister(getattr(_MultiProcessingDataLoaderIter, "_clean_up_worker", None))
     gc.collect()
     return len(multiprocessing.active_children()), len(os.listdir("/proc/self/fd"))
 
 
-def interrupt_everywhere(persistent):
+def interrupt_everywhere(options):
     def new_loader():
-        return shmloader.make_loader([7], num_workers=1, persistent_workers=persistent)
+        return shmloader.make_loader([7], num_workers=1, **options)
 
+    pretend_accelerator()
     list(new_loader())
     gc.freeze()
     sys.unraisablehook = lambda _: None  # Python drops an interrupt that lands in a finaliser.
@@ -68,9 +82,9 @@ def interrupt_everywhere(persistent):
         wait_for(lambda: footprint() == before)
 
 
-@pytest.mark.parametrize("persistent", [False, True])
-def test_the_next_epoch_is_whole_and_nothing_is_left(persistent):
-    assert run_fresh(interrupt_everywhere, persistent) > 100
+@pytest.mark.parametrize("options", [{}, {"persistent_workers": True, "pin_memory": True}], ids=str)
+def test_the_next_epoch_is_whole_and_nothing_is_left(options):
+    assert run_fresh(interrupt_everywhere, options) > 100
 
 
 def interrupt_during_the_fork():

@@ -45,7 +45,8 @@ class Supervisor:
     def _reset(self, *args: Any, **kwargs: Any) -> None:
         if self._results is None:
             self._iterator.mute_sigchld()
-            self._results = self._iterator.results()
+            results = self._iterator.results()
+            self._results = _divert(results) if isinstance(results, queue.Queue) else results
             self._close_shelf()
         elif self._resetting:
             # An interrupt cut the last reset short. The iterator would take its acknowledgements
@@ -154,6 +155,19 @@ class Supervisor:
                     "that do not fit are streamed, which is slower. Raise that limit, or lower "
                     "num_workers, prefetch_factor or the batch size."
                 )
+
+
+def _divert(pinned: queue.Queue[Any]) -> queue.SimpleQueue[Any]:
+    """All that the pin thread has put or will put on its queue, on one that is safe to read.
+
+    Queue.get is written in Python. An interrupt there can leave its lock held for good.
+    """
+    safe: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    with pinned.mutex:
+        while pinned.queue:
+            safe.put(pinned.queue.popleft())
+        vars(pinned)["_put"] = safe.put
+    return safe
 
 
 def _warn(message: str) -> None:
