@@ -19,7 +19,7 @@ test-cpp: $(VENV)/.tools
 	verify/cpp.sh
 
 test-python: $(VENV)/.package
-	$(VENV)/bin/pytest -q -n 2
+	$(VENV)/bin/pytest -q -n 3
 
 test-frameworks: $(VENV)/.package $(VENV)/.frameworks
 	$(VENV)/bin/pytest -q -n 2 tests/frameworks
