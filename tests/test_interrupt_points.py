@@ -1,6 +1,7 @@
-"""A KeyboardInterrupt at each point of a loader's life where Python could raise one."""
+"""Ctrl-C and other signal handlers, at the worst points of a loader's life."""
 
 import atexit
+import contextlib
 import gc
 import itertools
 import multiprocessing
@@ -13,6 +14,7 @@ import time
 from pathlib import Path
 
 import pytest
+from support.data import Items
 from support.fresh import run_fresh, wait_for
 from support.pinning import pretend_accelerator
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
@@ -110,3 +112,75 @@ def interrupt_during_the_fork():
 
 def test_ctrl_c_during_a_fork_is_put_off_and_not_lost():
     assert run_fresh(interrupt_during_the_fork)
+
+
+def interrupt_after_system_put_our_handler_back():
+    started, resume = os.pipe(), os.pipe()
+    os.set_inheritable(started[1], True)
+    os.set_inheritable(resume[0], True)
+    command = f"echo > /proc/self/fd/{started[1]}; read _ < /proc/self/fd/{resume[0]}"
+    shell = threading.Thread(target=os.system, args=(command,))
+
+    def start_shell():
+        if shell.ident is None:
+            shell.start()
+            os.read(started[0], 1)
+
+    os.register_at_fork(after_in_parent=start_shell)
+    loader = shmloader.make_loader([7], num_workers=1)
+    list(loader)
+    os.write(resume[1], b"\n")
+    shell.join()
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        list(loader)
+    return True
+
+
+def test_ctrl_c_still_works_if_os_system_overlapped_a_fork():
+    assert run_fresh(interrupt_after_system_put_our_handler_back)
+
+
+def interrupt_while_stdout_blocks(in_thread):
+    flushing = threading.Event()
+
+    class Blocked:
+        def flush(self):
+            flushing.set()
+            time.sleep(100)
+
+    def interrupt():
+        flushing.wait()
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    loader = shmloader.make_loader([7], num_workers=1)
+    with pytest.raises(KeyboardInterrupt), contextlib.redirect_stdout(Blocked()):
+        threading.Thread(target=interrupt).start()
+        if in_thread:
+            threading.Thread(target=list, args=(loader,), daemon=True).start()
+            while True:
+                time.sleep(0.01)
+        list(loader)
+    return True
+
+
+@pytest.mark.parametrize("in_thread", [False, True])
+def test_ctrl_c_works_while_a_start_waits_for_stdout(in_thread):
+    assert run_fresh(interrupt_while_stdout_blocks, in_thread)
+
+
+def time_out_despite_a_slow_handler():
+    pretend_accelerator()
+    stuck = Items(lambda _: time.sleep(100), 1)
+    batches = iter(shmloader.make_loader(stuck, num_workers=1, pin_memory=True, timeout=1))
+    signal.signal(signal.SIGALRM, lambda *_: time.sleep(0.4))
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    with pytest.raises(RuntimeError, match="timed out"):
+        next(batches)
+    batches._workers[0].kill()
+    return True
+
+
+def test_a_slow_signal_handler_does_not_stop_the_watch_on_a_pin_thread():
+    assert run_fresh(time_out_despite_a_slow_handler)

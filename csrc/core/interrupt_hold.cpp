@@ -15,12 +15,15 @@ std::atomic<State> state{kOpen};
 int holds = 0;
 struct sigaction usual;
 
-void note_interrupt(int) {
-  // The hold may have ended after the kernel chose this handler. Then the usual one is back.
+// It may also run after the hold: system() in another thread saves a handler and puts it back.
+void note_interrupt(int number, siginfo_t* info, void* context) {
   State seen = kHeld;
-  if (!state.compare_exchange_strong(seen, kInterrupted, std::memory_order_seq_cst) &&
-      seen == kOpen) {
-    ::kill(::getpid(), SIGINT);
+  state.compare_exchange_strong(seen, kInterrupted, std::memory_order_seq_cst);
+  if (seen != kOpen) return;
+  if (usual.sa_flags & SA_SIGINFO) {
+    usual.sa_sigaction(number, info, context);
+  } else {
+    usual.sa_handler(number);
   }
 }
 
@@ -30,7 +33,7 @@ bool give_handler_back() {
   struct sigaction found{};
   ::sigaction(SIGINT, &usual, &found);
   // Someone set another during the hold, and that is the one to keep.
-  if (found.sa_handler != note_interrupt) ::sigaction(SIGINT, &found, nullptr);
+  if (found.sa_sigaction != note_interrupt) ::sigaction(SIGINT, &found, nullptr);
   return state.exchange(kOpen, std::memory_order_seq_cst) == kInterrupted;
 }
 
@@ -44,12 +47,13 @@ void open_in_child() {
 InterruptHold::InterruptHold() {
   [[maybe_unused]] static const int registered = ::pthread_atfork(nullptr, nullptr, open_in_child);
   if (holds++ > 0) return;
-  ::sigaction(SIGINT, nullptr, &usual);
-  if (usual.sa_handler == SIG_DFL || usual.sa_handler == SIG_IGN) return;
-  state.store(kHeld, std::memory_order_seq_cst);
   struct sigaction action{};
-  action.sa_handler = note_interrupt;
-  action.sa_flags = SA_RESTART;
+  ::sigaction(SIGINT, nullptr, &action);
+  if (action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN) return;
+  if (action.sa_sigaction != note_interrupt) usual = action;
+  state.store(kHeld, std::memory_order_seq_cst);
+  action.sa_sigaction = note_interrupt;
+  action.sa_flags |= SA_SIGINFO;
   ::sigaction(SIGINT, &action, nullptr);
 }
 

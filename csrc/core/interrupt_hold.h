@@ -4,7 +4,7 @@ namespace shmloader {
 
 // Puts off SIGINT's handler until the last hold ends. A signal mask cannot do that: it covers one
 // thread, and the kernel then picks another. A child forked meanwhile has the handler back.
-// Calls must not overlap, and the GIL sees to that.
+// Only one thread may make them.
 class InterruptHold {
  public:
   InterruptHold();

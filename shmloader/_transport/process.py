@@ -9,6 +9,8 @@ import multiprocessing
 import os
 import select
 import signal
+import sys
+import threading
 import time
 from multiprocessing import context, forkserver, util
 from multiprocessing.process import BaseProcess
@@ -93,7 +95,14 @@ class RingProcess(BaseProcess):
             self._wait_until(time.monotonic() + 1)
         if not self.is_alive():
             self.channel.close()
-            # multiprocessing would keep us, and our pipes, for good if it missed the exit status.
+            self._leave_if_reaped()
+
+    def _leave_if_reaped(self) -> None:
+        """multiprocessing keeps a process, and its pipes, until it has seen the exit status."""
+        assert self.pid is not None
+        try:
+            os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
             _children().discard(self)
 
     def _wait_until(self, deadline: float) -> bool:
@@ -124,6 +133,13 @@ class RingProcess(BaseProcess):
 
 class _ForkProcess(RingProcess, context.ForkProcess):
     def start(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            super().start()
+            return
+        # start() flushes them too, but this can block, and Ctrl-C must then still work.
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(AttributeError, ValueError):
+                stream.flush()
         # A fork takes milliseconds, and Ctrl-C during one would lose the pid and three pipe ends.
         _core.call_uninterrupted(super().start)
 

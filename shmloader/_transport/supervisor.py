@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from shmloader._codec.shelf import Shelf
 from shmloader._errors import ShmLoaderError
 from shmloader._torch_private import LoaderIterator
+from shmloader._transport.pinned import PinnedResults
 from shmloader._transport.reports import describe_workers
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class Supervisor:
         if self._results is None:
             self._iterator.mute_sigchld()
             results = self._iterator.results()
-            self._results = _divert(results) if isinstance(results, queue.Queue) else results
+            self._results = PinnedResults(results) if isinstance(results, queue.Queue) else results
             self._close_shelf()
         elif self._resetting:
             # An interrupt cut the last reset short. The iterator would take its acknowledgements
@@ -155,19 +156,6 @@ class Supervisor:
                     "that do not fit are streamed, which is slower. Raise that limit, or lower "
                     "num_workers, prefetch_factor or the batch size."
                 )
-
-
-def _divert(pinned: queue.Queue[Any]) -> queue.SimpleQueue[Any]:
-    """All that the pin thread has put or will put on its queue, on one that is safe to read.
-
-    Queue.get is written in Python. An interrupt there can leave its lock held for good.
-    """
-    safe: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    with pinned.mutex:
-        while pinned.queue:
-            safe.put(pinned.queue.popleft())
-        vars(pinned)["_put"] = safe.put
-    return safe
 
 
 def _warn(message: str) -> None:
