@@ -115,7 +115,7 @@ def _tables(rows: Sequence[Row]) -> Iterator[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
     report.add_selection(parser, "--workloads", WORKLOADS)
-    parser.add_argument("--rounds", type=report.count, default=3, help="default: %(default)s")
+    parser.add_argument("--rounds", type=report.count, default=7, help="default: %(default)s")
     parser.add_argument("--batches", type=report.count, help="default: each workload's own")
     parser.add_argument("--out", type=report.output_file, required=True, metavar="FILE.json")
     options = parser.parse_args()

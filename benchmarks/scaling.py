@@ -99,7 +99,7 @@ def _tables(rows: Sequence[Row]) -> Iterator[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
     report.add_selection(parser, "--sweeps", SWEEPS)
-    parser.add_argument("--rounds", type=report.count, default=3, help="default: %(default)s")
+    parser.add_argument("--rounds", type=report.count, default=5, help="default: %(default)s")
     parser.add_argument("--out", type=report.output_file, required=True, metavar="FILE.json")
     options = parser.parse_args()
 
