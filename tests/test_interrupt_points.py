@@ -145,10 +145,14 @@ def test_ctrl_c_still_works_if_os_system_overlapped_a_fork():
 def interrupt_while_stdout_blocks(in_thread):
     flushing = threading.Event()
 
+    def block():
+        while True:
+            time.sleep(0.01)  # A long sleep misses a signal that comes just before it begins.
+
     class Blocked:
         def flush(self):
             flushing.set()
-            time.sleep(100)
+            block()
 
     def interrupt():
         flushing.wait()
@@ -159,8 +163,7 @@ def interrupt_while_stdout_blocks(in_thread):
         threading.Thread(target=interrupt).start()
         if in_thread:
             threading.Thread(target=list, args=(loader,), daemon=True).start()
-            while True:
-                time.sleep(0.01)
+            block()
         list(loader)
     return True
 
