@@ -8,6 +8,7 @@ pytest.register_assert_rewrite("support")
 
 # OpenMP's thread pool does not survive a fork.
 torch.set_num_threads(1)
+gc.freeze()  # Spares each collection a walk through all of torch.
 
 
 @pytest.fixture(autouse=True)

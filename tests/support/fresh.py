@@ -13,8 +13,11 @@ from pathlib import Path
 import shmloader
 
 _BOOT = """
-import multiprocessing, os, pickle, sys
+import gc, multiprocessing, os, pickle, sys
+gc.disable()  # Walking torch's objects is much of a short process's time.
 import torch
+gc.freeze()
+gc.enable()
 torch.set_num_threads(1)
 multiprocessing.set_start_method("fork")
 function, args = pickle.loads(bytes.fromhex(sys.argv[1]))
