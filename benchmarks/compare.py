@@ -17,7 +17,7 @@ from benchmarks.fresh import Unfinished, run_fresh
 from benchmarks.job import Job
 from shmloader._bench.measure import Contender, Result, race
 from shmloader._bench.standard import loader_for, summarize
-from shmloader._bench.table import Row, columns, timing
+from shmloader._bench.table import VALUES, Row, columns, timing
 from shmloader._bench.workloads import WORKLOADS, Workload
 
 _WORKERS = 2
@@ -104,7 +104,7 @@ def _tables(rows: Sequence[Row]) -> Iterator[str]:
             report.ratio(row, "ring", "limit"),
             report.ratio(row, "ring", "stock", "next_cpu_ms"),
             report.ratio(row, "ring", "stock", "peak_bytes"),
-            report.VALUES[row["values_match"]],
+            VALUES[row["values_match"]],
         ]
         for row in rows
     ]

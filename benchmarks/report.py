@@ -9,9 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from shmloader._bench.measure import describe_host
-from shmloader._bench.table import Row, number
-
-VALUES = {True: "match", False: "DIFFER", None: "unchecked"}
+from shmloader._bench.table import Row, failures, number, title
 
 
 def count(text: str) -> int:
@@ -57,12 +55,5 @@ def finish(path: Path, settings: Row, rows: Sequence[Row], tables: Iterable[str]
     """Write the JSON and print the tables. Returns the exit status."""
     host = describe_host() | {"open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[0]}
     path.write_text(json.dumps({"host": host, **settings, "results": rows}, indent=1) + "\n")
-    title = "{cpu}, {cores} cores, Linux {kernel}, Python {python}, torch {torch}".format(**host)
-    failures = [
-        f"{row['workload']}: {name} failed with {result['error']}"
-        for row in rows
-        for name, result in row["contenders"].items()
-        if "error" in result
-    ]
-    print("\n\n".join(filter(None, [title, *tables, "\n".join(failures)])))
+    print("\n\n".join(filter(None, [title(host), *tables, "\n".join(failures(rows))])))
     return int(any(r["values_match"] is False or "error" in r["contenders"]["ring"] for r in rows))

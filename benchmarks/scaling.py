@@ -16,7 +16,7 @@ from benchmarks.fresh import Unfinished, run_fresh
 from benchmarks.sweeps import SWEEPS, Point
 from shmloader._bench.measure import Result, _next_cpu_ms, checksums, race
 from shmloader._bench.standard import loader_for, summarize
-from shmloader._bench.table import Row, columns, number, timing
+from shmloader._bench.table import VALUES, Row, columns, number, timing
 
 Transport = Literal["ring", "stock"]
 
@@ -85,7 +85,7 @@ def _cells(row: Row) -> list[str]:
         *map(timing, pair),
         report.ratio(row, "stock", "ring"),
         *("-" if "error" in result else number(result["next_cpu_ms"]) for result in pair),
-        report.VALUES[row["values_match"]],
+        VALUES[row["values_match"]],
     ]
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from shmloader._bench.workloads import WORKLOADS, Pooled, Workload
+from shmloader._bench.workloads import WORKLOADS, Pooled, Workload, labelled
 from shmloader._sizes import format_size
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -34,14 +34,10 @@ class Point:
         return self.workload.dataset(pool, self.workload.batches)
 
 
-def _labelled(entry: Any, index: int) -> Any:
-    return entry, index
-
-
 def _stacked(size: int, batches: int) -> Workload:
     """64 float32 samples, which the default collate stacks into `size` bytes."""
     name = f"{format_size(size)} tensor"
-    return Workload(name, 64, batches, lambda _: torch.rand(size // 64 // 4), _labelled)
+    return Workload(name, 64, batches, lambda _: torch.rand(size // 64 // 4), labelled)
 
 
 def _workers(workload: Workload) -> list[Point]:
@@ -68,7 +64,7 @@ def _strings(count: int, batches: int) -> Point:
 def _whole(kind: str, make: Callable[[int], Any], size: int, batches: int) -> Point:
     """A batch of one large object, made beforehand."""
     name = f"{format_size(size)} {kind}"
-    workload = Workload(name, 1, batches, lambda _: make(size), _labelled, list)
+    workload = Workload(name, 1, batches, lambda _: make(size), labelled, list)
     return Point(size, workload, pool_size=4)
 
 

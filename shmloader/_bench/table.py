@@ -7,6 +7,8 @@ from typing import Any
 
 Row = dict[str, Any]
 
+VALUES = {True: "match", False: "DIFFER", None: "unchecked"}
+
 
 def columns(lines: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -25,6 +27,19 @@ def timing(result: Row) -> str:
         return "failed"
     spread = f"{number(min(result['rounds_ms']))}-{number(max(result['rounds_ms']))}"
     return f"{number(result['ms_per_batch'])} ({spread})"
+
+
+def title(host: Row) -> str:
+    return "{cpu}, {cores} cores, Linux {kernel}, Python {python}, torch {torch}".format(**host)
+
+
+def failures(rows: Sequence[Row]) -> list[str]:
+    return [
+        f"{row['workload']}: {name} failed with {result['error']}"
+        for row in rows
+        for name, result in row["contenders"].items()
+        if "error" in result
+    ]
 
 
 def _both(row: Row, key: str, unit: float) -> str:
@@ -48,25 +63,20 @@ def _cells(row: Row) -> dict[str, str]:
     if any(result.get("peak_bytes") for result in contenders.values()):
         cells["next() CPU ms"] = _both(row, "next_cpu_ms", 1)
         cells["peak MiB"] = _both(row, "peak_bytes", 1 << 20)
-    cells["values"] = {True: "match", False: "DIFFER", None: "unchecked"}[row["values_match"]]
+    cells["values"] = VALUES[row["values_match"]]
     return cells
 
 
 def render(host: Row, rows: Sequence[Row]) -> str:
     blocks = [
-        "{cpu}, {cores} cores, Linux {kernel}, Python {python}, torch {torch}\n".format(**host)
-        + "Times are for one batch: median (fastest-slowest round). Pairs are stock / ring."
+        f"{title(host)}\n"
+        "Times are for one batch: median (fastest-slowest round). Pairs are stock / ring."
     ]
     for persistent in (True, False):
         if table := [_cells(row) for row in rows if row["persistent_workers"] == persistent]:
             names = list(dict.fromkeys(name for cells in table for name in cells))
             lines = [names, *([cells.get(name, "-") for name in names] for cells in table)]
             blocks.append(f"persistent_workers={persistent}\n{columns(lines)}")
-    notes = [
-        f"{row['workload']}: {name} failed with {result['error']}"
-        for row in rows
-        for name, result in row["contenders"].items()
-        if "error" in result
-    ]
+    notes = failures(rows)
     notes += [f"num_workers={row['workers']}: {row['verdict']}" for row in rows if "verdict" in row]
     return "\n\n".join(filter(None, [*blocks, "\n".join(dict.fromkeys(notes))]))

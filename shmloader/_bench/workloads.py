@@ -52,7 +52,7 @@ def _alone(entry: Any, index: int) -> Any:
     return entry
 
 
-def _labelled(entry: Any, index: int) -> Any:
+def labelled(entry: Any, index: int) -> Any:
     return entry, index
 
 
@@ -119,7 +119,7 @@ def _decode_jpeg(entry: bytes, index: int) -> Any:
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("images", 64, 40, lambda _: torch.rand(3, 224, 224), _labelled),
+        Workload("images", 64, 40, lambda _: torch.rand(3, 224, 224), labelled),
         Workload(
             "tokens",
             32,
@@ -127,7 +127,7 @@ WORKLOADS = {
             lambda _: (torch.randint(50_000, (512,)), torch.randint(2, (512,))),
             _tokens,
         ),
-        Workload("tabular", 32, 1500, lambda _: torch.rand(32), _labelled),
+        Workload("tabular", 32, 1500, lambda _: torch.rand(32), labelled),
         Workload("detection", 16, 100, _make_detection, _fresh_copies, _as_is),
         Workload("speech", 16, 160, _make_speech, _alone, _pad),
         Workload("speech-empty", 16, 160, _make_speech, _alone, _pad_in_place),
