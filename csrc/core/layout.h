@@ -43,6 +43,7 @@ inline constexpr std::size_t kPhases = 4;
 // Written by the worker and read for reports. No data depends on it.
 struct Status {
   std::atomic<std::uint32_t> phase;
+  std::atomic<std::uint32_t> interrupts;  // How many SIGINTs the worker has left to the trainer.
   std::atomic<std::uint64_t> tasks_taken;
   std::array<std::atomic<std::uint64_t>, kPhases> nanoseconds;
   std::atomic<std::uint64_t> peak_bytes;

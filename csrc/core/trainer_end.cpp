@@ -120,6 +120,7 @@ WorkerStatus TrainerEnd::status() const {
   const Status& shared = header().status;
   WorkerStatus status;
   status.phase = static_cast<Phase>(shared.phase.load(std::memory_order_acquire) % kPhases);
+  status.interrupts = shared.interrupts.load(std::memory_order_relaxed);
   for (std::size_t i = 0; i < kPhases; ++i) {
     status.nanoseconds[i] = shared.nanoseconds[i].load(std::memory_order_relaxed);
   }

@@ -12,6 +12,7 @@ namespace shmloader {
 // A copy of the worker's Status.
 struct WorkerStatus {
   Phase phase = Phase::kStartUp;
+  std::uint32_t interrupts = 0;
   std::array<std::uint64_t, kPhases> nanoseconds{};
   std::uint64_t peak_bytes = 0;
   std::uint64_t segment_bytes = 0;

@@ -62,6 +62,7 @@ void on_job_signal(int number) {
   const SignalPolicy& policy = *signal_policy.load(std::memory_order_acquire);
   // A process that the dataset forked inherits this handler, but is no worker.
   bool fatal = policy.end->inherited();
+  if (!fatal && number == SIGINT) policy.end->count_interrupt();
   if (!fatal && number == SIGTERM) {
     if (policy.end->ordered(kTerminate)) ::_exit(0);
     fatal = !policy.survived_at_start && !policy.trainer.survives_sigterm();

@@ -57,6 +57,10 @@ class WorkerEnd {
   }
   // Acts as if the trainer had ordered a stop. Safe on any thread.
   void stop() const;
+  // Safe in a signal handler.
+  void count_interrupt() const {
+    header().status.interrupts.fetch_add(1, std::memory_order_relaxed);
+  }
   void enter(Phase phase);
   const Segment& segment() const { return segment_; }
   // Whether this object is a forked child's copy, which must not be used.

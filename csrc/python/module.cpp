@@ -79,6 +79,7 @@ void bind_basics(py::module_& m) {
 void bind_trainer(py::module_& m) {
   py::class_<WorkerStatus>(m, "WorkerStatus")
       .def_readonly("phase", &WorkerStatus::phase)
+      .def_readonly("interrupts", &WorkerStatus::interrupts)
       .def_readonly("nanoseconds", &WorkerStatus::nanoseconds)
       .def_readonly("peak_bytes", &WorkerStatus::peak_bytes)
       .def_readonly("segment_bytes", &WorkerStatus::segment_bytes);
