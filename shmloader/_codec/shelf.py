@@ -33,7 +33,7 @@ _dataset_shelf: tuple[int, mmap.mmap] | None = None
 class Shelf:
     """An append-only segment. It may be pickled only while a process is being started."""
 
-    def __init__(self) -> None:
+    def __init__(self, workers: int = 1) -> None:
         self._segment: _core.Segment | None = None
         self._committed = 0
         self._used = 0
@@ -45,6 +45,11 @@ class Shelf:
     def watch(self, tensor: torch.Tensor) -> None:
         if not tensor.is_inference():
             self._watched.append((tensor, _torch_private.version(tensor)))
+
+    def workers_started(self, persistent: bool) -> None:
+        """Let go of all that only a start needs."""
+        if not persistent:
+            self._segment, self._placed, self._watched = None, {}, []
 
     def refresh(self) -> Changes | None:
         """Write again the tensors that were changed in place, such as a dataset's epoch counter.

@@ -40,7 +40,6 @@ class Fleet:
         self.protocol = Protocol.of(worker_loop)
         self.processes: list[RingProcess] = []
         self.inbox = _core.Inbox()
-        self.shelf = Shelf()
         self._worker_loop = worker_loop
         self._ring_bytes = ring_bytes
         self._owner = os.getpid()
@@ -51,6 +50,7 @@ class Fleet:
         self.failure: tuple[type[Exception], str] | None = None
 
         self._iterator = LoaderIterator.under_construction()
+        self.shelf = Shelf(self._iterator.num_workers if self._iterator else 1)
         self.tallies = [tally]
         if self._iterator:
             self.tallies.append(Tally.of(self._iterator.loader))

@@ -11,7 +11,6 @@ import warnings
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from shmloader._codec.shelf import Shelf
 from shmloader._errors import ShmLoaderError
 from shmloader._torch_private import LoaderIterator
 from shmloader._transport.pinned import PinnedResults
@@ -55,9 +54,7 @@ class Supervisor:
             self._held = None
             while self._wait(monotonic()) is not None:
                 pass
-        if changes := self._fleet.shelf.refresh():
-            for process in self._fleet.processes:
-                process.channel.put(changes)
+        self._fleet.shelf.refresh()
         self._resetting = True
         self._left_at = None
         self._iterator.reset(*args, **kwargs)
@@ -67,8 +64,7 @@ class Supervisor:
 
     def _close_shelf(self) -> None:
         shelf = self._fleet.shelf
-        if not self._iterator.persistent:
-            self._fleet.shelf = Shelf()
+        shelf.workers_started(self._iterator.persistent)
         if shelf.refusal:
             _warn(f"each worker gets its own copy of some of the dataset: {shelf.refusal}.")
 

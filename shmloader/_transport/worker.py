@@ -19,7 +19,7 @@ from shmloader._codec.blame import unsendable
 from shmloader._codec.collate import collate_into
 from shmloader._codec.encode import encode
 from shmloader._codec.ownership import owned_bytes
-from shmloader._codec.shelf import Changes, Shelved
+from shmloader._codec.shelf import Shelved
 from shmloader._host.allocator import keep_heap_warm
 from shmloader._host.memory import host_memory
 from shmloader._transport.protocol import Protocol
@@ -71,9 +71,7 @@ class _Tasks:
         self._next_task = link.next_task
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        while type(task := self._next_task(timeout if block else 0)) is Changes:
-            task.apply()
-        return task
+        return self._next_task(timeout if block else 0)
 
 
 class _Results:
