@@ -1,12 +1,14 @@
 """A batch is the consumer's for as long as anything refers to its memory."""
 
 import copy
+import functools
 import gc
 import io
 import itertools
 import multiprocessing
 import os
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -130,7 +132,9 @@ def test_keeping_far_more_than_the_segment(ring_bytes):
     loader = make_loader(dataset, 2, num_workers=2, ring_bytes=ring_bytes)
     batches = list(loader)
     dataset.check_epoch(batches)
-    assert stats(loader).segment_bytes <= (4 * MiB if ring_bytes else 150 * MiB)
+    # In an arena that grows, kept batches take their own size and cost no copy.
+    assert stats(loader).segment_bytes <= (4 * MiB if ring_bytes else 1600 * SIZE + 2 * MiB)
+    assert ring_bytes or stats(loader).zero_copy == 800
 
 
 def test_holding_33_batches_at_a_time_copies_none():
@@ -266,6 +270,45 @@ def test_a_forked_child_keeps_seeing_a_batch_that_the_trainer_dropped(closes_des
     assert sum(1 for _ in batches) == 39
     go.set()
     assert os.waitpid(pid, 0)[1] == 0
+
+
+def halve(rows, index):
+    row = rows[index]
+    row /= 2
+    return row.sum()
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("wrap", [as_is, lambda array: types.SimpleNamespace(array=array)])
+def test_a_forked_childs_writes_to_a_numpy_batch_stay_its_own(wrap, persistent):
+    first = make_loader(
+        Items(lambda i: np.full(SIZE // 4, i, np.float32), 16),
+        4,
+        collate_fn=lambda samples: wrap(np.stack(samples)),
+        num_workers=2,
+        persistent_workers=persistent,
+    )
+    kept = [row for batch in first for row in getattr(batch, "array", batch)]
+    second = make_loader(Items(functools.partial(halve, kept), 16), None, num_workers=2)
+    for _ in range(3):
+        assert list(second) == [index * SIZE / 8 for index in range(16)]
+    assert [row[-1] for row in kept] == list(range(16))
+
+
+def test_the_trainers_writes_to_a_numpy_batch_reach_neither_a_child_nor_a_later_batch():
+    loader = rows(40, collate_fn=lambda samples: samples[0].numpy().copy())
+    for index, batch in enumerate(loader):
+        assert np.array_equal(batch, pattern(index, SIZE))
+        theirs, ours = os.pipe()
+        if (pid := os.fork()) == 0:
+            os.read(theirs, 1)
+            os._exit(not np.array_equal(batch, pattern(index, SIZE)))
+        batch[:] = -1
+        os.write(ours, b"!")
+        assert os.waitpid(pid, 0)[1] == 0
+        os.close(theirs)
+        os.close(ours)
+    assert stats(loader).zero_copy == 39
 
 
 def test_blocks_come_back_once_the_child_is_gone():

@@ -1,12 +1,15 @@
 """How much a loader holds while it runs, and what it leaves when it ends."""
 
+import errno
 import gc
 import itertools
+import multiprocessing
 import os
 import time
 import warnings
 
 import pytest
+import torch
 from support import hosts, procfs
 from support.data import Items, KiB, MiB, Patterns, pattern
 from support.fresh import run_fresh, wait_for
@@ -16,14 +19,14 @@ from shmloader import make_loader, stats
 
 
 @pytest.mark.parametrize("prefetch", [1, 2, 4])
-def test_steady_state_holds_prefetch_plus_two_batches_at_any_length(prefetch):
+def test_steady_state_holds_only_the_batches_on_their_way_and_two_more(prefetch):
     for batches in (30, 300):
         loader = make_loader(Patterns(batches, MiB), num_workers=2, prefetch_factor=prefetch)
         for _ in loader:
             time.sleep(0.001)
-        # One more MiB for each worker's rings and its last step of growth.
-        assert stats(loader).segment_bytes <= 2 * (prefetch + 2 + 1.5) * MiB
-        assert stats(loader).high_water_bytes <= 2 * (prefetch + 2) * MiB
+        assert stats(loader).high_water_bytes <= (2 * prefetch + 2) * MiB
+        # The rings and the arena's table take the rest.
+        assert stats(loader).segment_bytes <= (2 * prefetch + 2 + 1.5) * MiB
         assert stats(loader).zero_copy == batches
 
 
@@ -56,10 +59,10 @@ def test_closing_gives_back_all_but_the_kept_bytes():
     dataset = Patterns(20, 2 * MiB)
     before = set(procfs.segment_files())
     batches = iter(make_loader(dataset, num_workers=1, ring_bytes="64MiB"))
-    [path] = set(procfs.segment_files()) - before
+    path = max(set(procfs.segment_files()) - before, key=os.path.getsize)
     with open(path, "rb") as segment:
         kept = [batch for index, batch in enumerate(batches) if index in (3, 11)]
-        header = max(8 * KiB, os.sysconf("SC_PAGESIZE"))
+        header = os.sysconf("SC_PAGESIZE")
         assert procfs.allocated_bytes([segment.fileno()]) == 4 * MiB + header
         assert [dataset.check(batch) for batch in kept] == [[3], [11]]
         kept.pop()
@@ -91,14 +94,32 @@ def test_two_hundred_epochs_leave_everything_flat(persistent):
     assert persistent or last[0]["segment mappings"] == last[2] == 0
 
 
-def under_a_tight_limit():
-    dataset = Patterns(24, 4 * MiB)
-    loader = make_loader(dataset, 4, num_workers=2)
+class Counted(Patterns):
+    def __init__(self, length, size):
+        super().__init__(length, size)
+        self.loaded = multiprocessing.RawArray("b", length)
+
+    def __getitem__(self, index):
+        self.loaded[index] = 1
+        return super().__getitem__(index)
+
+
+def under_a_tight_limit(pin=False):
+    """The warnings, the stats, and the most batches that were loaded ahead of a slow trainer."""
+    if pin:
+        pretend_accelerator()
+    dataset = Counted(4 * 16, 4 * MiB)
+    loader = make_loader(dataset, 4, num_workers=2, prefetch_factor=6, pin_memory=pin)
+    ahead = 0
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for _ in range(2):
-            dataset.check_epoch(loader)
-    return [str(w.message) for w in caught if "shmloader" in str(w.message)], stats(loader)
+        for number, batch in enumerate(loader):
+            assert dataset.check(batch)[0] == 4 * number
+            if number in (0, 3):
+                time.sleep(1)
+            ahead = max(ahead, sum(dataset.loaded) // 4 - number - 1)
+        dataset.check_epoch(loader)
+    return [str(w.message) for w in caught if "shmloader" in str(w.message)], stats(loader), ahead
 
 
 def pretend_limit(tmp_path, limit, used):
@@ -112,22 +133,79 @@ def pretend_limit(tmp_path, limit, used):
     )
 
 
-def test_short_memory_streams_and_warns_once_with_the_numbers(tmp_path):
-    wrapper = pretend_limit(tmp_path, 512 * MiB, 460 * MiB)
-    [warning], seen = run_fresh(under_a_tight_limit, wrapper=wrapper)
-    assert "needs 16384 KiB more" in warning
-    assert "memory limit of 512 MiB leaves 20 MiB for 2 workers" in warning
-    assert seen.streamed == 12
-    assert seen.segment_bytes < MiB
+@pytest.mark.parametrize("pin", [False, True])
+def test_short_memory_loads_less_ahead_and_warns_once_with_the_numbers(tmp_path, pin):
+    wrapper = pretend_limit(tmp_path, 512 * MiB, 470 * MiB)
+    [warning], seen, ahead = run_fresh(under_a_tight_limit, pin, wrapper=wrapper)
+    assert "loading fewer batches ahead" in warning
+    assert "a batch takes 16 MiB" in warning
+    assert "memory limit of 512 MiB leaves 10 MiB" in warning
+    assert seen.zero_copy == 32
+    assert ahead < 12
 
 
-def test_automatic_sizing_leaves_room_for_the_other_ranks(tmp_path):
+def test_room_is_left_for_the_other_ranks(tmp_path):
     wrapper = pretend_limit(tmp_path, 512 * MiB, 400 * MiB)
-    caught, seen = run_fresh(under_a_tight_limit, wrapper=wrapper)
-    assert (caught, seen.zero_copy) == ([], 12)
-    [warning], seen = run_fresh(under_a_tight_limit, wrapper=wrapper, env={"LOCAL_WORLD_SIZE": "8"})
-    assert "for 2 workers on each of 8 ranks" in warning
-    assert seen.streamed == 12
+    caught, seen, _ = run_fresh(under_a_tight_limit, wrapper=wrapper)
+    assert (caught, seen.zero_copy) == ([], 32)
+    [warning], *_ = run_fresh(under_a_tight_limit, wrapper=wrapper, env={"LOCAL_WORLD_SIZE": "8"})
+    assert "leaves 80 MiB for 8 ranks" in warning
+
+
+def shared_bytes():
+    return procfs.allocated_bytes(procfs.segment_files())
+
+
+def with_two_huge_samples(punches_holes):
+    if not punches_holes:
+        hosts.deny("madvise", error=errno.ENOSYS)
+    dataset = Items(lambda i: pattern(i, 40 * MiB if i in (5, 6) else 64 * KiB), 400)
+    loader = make_loader(dataset, num_workers=2, persistent_workers=True)
+    for index, batch in enumerate(loader):
+        assert batch[0, 0] == pattern(index, 4)
+        if index == 200:
+            while_busy = shared_bytes()
+    del batch
+    # What stays is the rings and the arena's table.
+    wait_for(lambda: shared_bytes() < 1.5 * MiB)
+    return while_busy
+
+
+@pytest.mark.parametrize("punches_holes", [True, False])
+def test_a_huge_batchs_memory_goes_back_soon_and_the_rest_when_idle(punches_holes):
+    assert run_fresh(with_two_huge_samples, punches_holes) < 8 * MiB
+
+
+def heap_of_an_idle_worker():
+    loader = make_loader(Patterns(128, MiB), 32, num_workers=1, persistent_workers=True)
+    assert sum(1 for _ in loader) == 4
+    pid = loader._iterator._workers[0].pid
+    return wait_for(lambda: procfs.status("RssAnon", pid) < procfs.status("RssAnon") + 8 * KiB)
+
+
+def test_an_idle_worker_gives_back_its_heap():
+    assert run_fresh(heap_of_an_idle_worker)
+
+
+def keep_labels(punches_holes):
+    if not punches_holes:
+        hosts.deny("madvise", "fallocate", error=errno.ENOSYS)
+    dataset = Items(lambda i: (pattern(i, 4 * MiB), pattern(i, 8 * KiB)), 16)
+    kept = [[labels for _, labels in make_loader(dataset, 4, num_workers=2)][1] for _ in range(6)]
+    assert all(torch.equal(labels[0], pattern(4, 8 * KiB)) for labels in kept)
+    return sum(end - start for start, end in procfs.segment_mappings())
+
+
+@pytest.mark.parametrize("punches_holes", [True, False])
+def test_a_kept_tensor_holds_only_its_own_addresses(punches_holes):
+    assert run_fresh(keep_labels, punches_holes) == (6 * 32 * KiB if punches_holes else 0)
+
+
+def test_repeated_strings_stay_one_object():
+    words = [f"word {number}" for number in range(50)]
+    [batch] = make_loader([words[i % 50] for i in range(5000)], 5000, num_workers=1)
+    assert batch == words * 100
+    assert len(set(map(id, batch))) == 50
 
 
 def page_faults_per_batch():

@@ -1,5 +1,6 @@
 /* The sleep/wake handshake of csrc/core/ring.h, as TrainerEnd and WorkerEnd use it: a task ring and
- * a result ring, and one doorbell for each process. Each statement is one access to shared memory.
+ * a result ring. Each process reads one ring and sleeps on a doorbell. Its Sender's thread writes
+ * the other ring and sleeps on a futex. Each statement is one access to shared memory.
  * Spin interleaves them in every order, which is what seq_cst promises. No sleep has a timeout, so
  * a lost wake-up is a deadlock, which Spin calls an invalid end state.
  *
@@ -7,7 +8,7 @@
  */
 
 #define CAPACITY 2
-#define TASKS 3
+#define TASKS 2
 #define TASK_BYTES 3 /* Both are longer than a ring, so that writers must sleep too. */
 #define RESULT_BYTES 3
 
@@ -27,6 +28,8 @@ typedef Ring {
 
 Ring tasks, results;
 bit trainer_bell, worker_bell;
+bit trainer_parked, worker_parked; /* Whether the sending thread is in the kernel's futex queue. */
+byte unsent_tasks, unsent_results; /* In bytes. */
 
 /* Doorbell::wait is a poll and then a read, which also takes any ring that came in between. */
 inline wait(bell) {
@@ -34,11 +37,18 @@ inline wait(bell) {
   bell = 0
 }
 
-inline wake_if_asleep(asleep, bell) {
+/* The kernel compares the flag and queues the thread in one step. */
+inline futex_wait(asleep, parked) {
+  atomic { parked = asleep };
+  parked == 0
+}
+
+/* Rings a doorbell with 1, or wakes a futex with 0. */
+inline wake_if_asleep(asleep, what, value) {
   if
   :: asleep ->
     if
-    :: atomic { asleep -> asleep = 0 }; bell = 1
+    :: atomic { asleep -> asleep = 0 }; what = value
     :: else
     fi
   :: else
@@ -66,11 +76,11 @@ inline some_of(count, most) {
   fi
 }
 
-/* MessageWriter::pump. It ends with no backlog, or armed. */
-inline pump(ring, backlog, reader_bell, fault) {
-  stuck = false;
+/* Sender's thread: MessageWriter::pump, and the sleep when that ends armed. */
+inline send(ring, backlog, reader_bell, parked, fault) {
+end:
   do
-  :: backlog > 0 && !stuck ->
+  :: backlog > 0 ->
     n = CAPACITY - (ring.written - ring.consumed);
     some_of(n, backlog);
     if
@@ -78,15 +88,19 @@ inline pump(ring, backlog, reader_bell, fault) {
       backlog = backlog - n;
       ring.written = ring.written + n;
       assert(ring.written - ring.consumed <= CAPACITY);
-      wake_if_asleep(ring.reader_asleep, reader_bell)
-    :: else -> arm(ring.writer_asleep, (ring.written - ring.consumed == CAPACITY), fault)
+      wake_if_asleep(ring.reader_asleep, reader_bell, 1)
+    :: else ->
+      arm(ring.writer_asleep, (ring.written - ring.consumed == CAPACITY), fault);
+      if
+      :: stuck -> futex_wait(ring.writer_asleep, parked)
+      :: else
+      fi
     fi
-  :: else -> break
   od
 }
 
 /* MessageReader::poll. It leaves in `n` how many bytes it read. */
-inline poll(ring, wanted, writer_bell) {
+inline poll(ring, wanted, writer_parked) {
   n = ring.written - ring.consumed;
   some_of(n, wanted);
   if
@@ -94,19 +108,18 @@ inline poll(ring, wanted, writer_bell) {
     wanted = wanted - n;
     ring.consumed = ring.consumed + n;
     assert(ring.consumed <= ring.written);
-    wake_if_asleep(ring.writer_asleep, writer_bell)
+    wake_if_asleep(ring.writer_asleep, writer_parked, 0)
   :: else
   fi
 }
 
 active proctype trainer() {
-  byte unposted = TASKS, unsent, unread = TASKS * RESULT_BYTES, n;
+  byte unposted = TASKS, unread = TASKS * RESULT_BYTES, n;
   bool stuck;
   do
-  :: unposted > 0 -> unposted--; unsent = unsent + TASK_BYTES
+  :: unposted > 0 -> unposted--; unsent_tasks = unsent_tasks + TASK_BYTES
   :: unread > unposted * RESULT_BYTES ->
-    pump(tasks, unsent, worker_bell, NO_RECHECK_IN_TASK_WRITER);
-    poll(results, unread, worker_bell);
+    poll(results, unread, worker_parked);
     if
     :: unread > unposted * RESULT_BYTES ->
       arm(results.reader_asleep, (results.written == results.consumed),
@@ -123,13 +136,13 @@ active proctype trainer() {
 }
 
 active proctype worker() {
-  byte done, unread, unsent, n;
+  byte done, unread, n;
   bool stuck;
   do
   :: done < TASKS ->
     unread = TASK_BYTES;
     do
-    :: poll(tasks, unread, trainer_bell);
+    :: poll(tasks, unread, trainer_parked);
       if
       :: unread == 0 -> break
       :: else -> arm(tasks.reader_asleep, (tasks.written == tasks.consumed),
@@ -140,17 +153,22 @@ active proctype worker() {
       :: else
       fi
     od;
-    unsent = RESULT_BYTES;
-    do
-    :: pump(results, unsent, trainer_bell, NO_RECHECK_IN_RESULT_WRITER);
-      if
-      :: unsent == 0 -> break
-      :: else -> wait(worker_bell)
-      fi
-    od;
+    unsent_results = unsent_results + RESULT_BYTES;
     done++
   :: else -> break
   od
+}
+
+active proctype task_sender() {
+  byte n;
+  bool stuck;
+  send(tasks, unsent_tasks, worker_bell, trainer_parked, NO_RECHECK_IN_TASK_WRITER)
+}
+
+active proctype result_sender() {
+  byte n;
+  bool stuck;
+  send(results, unsent_results, trainer_bell, worker_parked, NO_RECHECK_IN_RESULT_WRITER)
 }
 
 /* Another worker, an order or a signal wakes a sleeper for nothing. */

@@ -27,4 +27,4 @@ weaken() {
 
 weaken ring.h written.store a_stream_wraps_a_small_ring_thousands_of_times
 weaken ring.h consumed.store a_stream_wraps_a_small_ring_thousands_of_times
-weaken layout.h fetch_or blocks_released_on_several_threads_are_reused_only_afterwards
+weaken arena.cpp taken.fetch_and blocks_released_on_several_threads_are_reused_only_afterwards

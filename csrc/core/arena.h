@@ -1,56 +1,128 @@
-// Decides which range of the segment each block gets. It lives in the worker's private memory and
-// touches none of the blocks. Blocks come back in any order, through Header::released.
+// The memory for the large parts of batches, which all the workers of one iterator share. Any
+// worker can take any free block, so a loader needs no more blocks than it has batches.
+//
+//   | Header | a Word for each 64 granules | blocks, each a run of granules ... |
+//
+// Every process has an Arena object over the same file. They share no lock: a block belongs to
+// whoever set its bits, so a process that is stopped or killed holds up only its own blocks.
+// Thread-safe, except for close().
 #pragma once
 
-#include <map>
 #include <optional>
-#include <set>
 #include <vector>
 
-#include "core/layout.h"
+#include "core/demand.h"
+#include "core/segment.h"
 
 namespace shmloader {
 
+// Blocks are counted in these.
+inline std::size_t granule() { return std::max(16 * KiB, page_size()); }
+
 class Arena {
  public:
-  struct Block {
-    Slot slot;
-    std::size_t offset;
+  // Every process is told this. None takes it from the file.
+  struct Shape {
+    std::size_t size;   // The file's greatest length.
+    bool grows;         // If not, the whole file is committed from the start and stays so.
+    std::size_t depth;  // How many batches can be on their way at once.
   };
 
-  // Starts empty, at `begin`. Offsets and sizes are whole pages throughout.
-  Arena(Header& header, std::size_t begin) : header_(header), end_(begin) {}
+  // Where the blocks begin. The file must be committed at least this far.
+  static std::size_t table_bytes(std::size_t size);
 
-  // Takes the tightest free range, so that long ranges stay whole and cold pages stay unused.
-  std::optional<Block> allocate(std::size_t size);
-  // Whether allocate() would find a range.
-  bool has_room(std::size_t size);
-  // Adds [end(), end() + size).
-  void extend(std::size_t size);
+  Arena(Segment file, Shape shape);
+  // Called once, by the trainer, before any other process has the file.
+  void initialise();
 
-  std::size_t end() const { return end_; }
-  std::size_t used() const { return used_; }
-  bool out_of_slots() const { return spare_slots_.empty() && blocks_.size() == kSlots; }
-  // The length of the free range that extend() would lengthen.
-  std::size_t free_tail() const;
+  // A committed block, or nothing if there is no room. Throws HostError if the host refuses new
+  // pages. Unless `may_grow`, it asks for none.
+  std::optional<Range> allocate(std::size_t size, bool may_grow = true);
+  // Takes any whole granules of a block. They stay committed until trim().
+  void release(Range block);
+  // Gives the host the spare memory that demand() does not justify.
+  void trim();
+  // Gives the host all but the `kept` blocks, which are in order. Nobody can allocate afterwards.
+  void close(const std::vector<Range>& kept);
+
+  // The whole granules around `bytes`. Throws CorruptSegment if that cannot be a block.
+  Range block_around(Range bytes);
+
+  Demand& demand() const { return header_.demand; }
+  const Shape& shape() const { return shape_; }
+  const std::shared_ptr<Segment>& file() const { return file_; }
+  // Whether the host takes pages back from the middle of a file. gVisor does not.
+  bool punches_holes() const { return header_.punches_holes.load(std::memory_order_relaxed); }
+  // Rises whenever pages go back to the host.
+  std::uint64_t discards() const { return header_.discards.load(std::memory_order_relaxed); }
+
+  std::size_t capacity() const { return granules_ * granule(); }
+  std::size_t used() const { return header_.used.now(); }
+  std::size_t spare() const;
+  std::size_t peak_used() const { return header_.used.peak(); }
+  std::size_t peak_file_bytes() const;
 
  private:
-  struct Range {
-    std::size_t offset;
-    std::size_t size;  // 0 for a spare slot.
+  // A count of bytes, and the most that it has been. For policy and reports only.
+  class Gauge {
+   public:
+    void add(std::size_t bytes);
+    void subtract(std::size_t bytes) { now_.fetch_sub(bytes, std::memory_order_relaxed); }
+    std::size_t now() const { return now_.load(std::memory_order_relaxed); }
+    std::size_t peak() const { return peak_.load(std::memory_order_relaxed); }
+
+   private:
+    std::atomic<std::uint64_t> now_;
+    std::atomic<std::uint64_t> peak_;
   };
 
-  void collect();
-  void add_free(Range range);
-  void remove_free(Range range);
+  struct Header {
+    alignas(kLine) Demand demand;
+    alignas(kLine) Gauge used;
+    Gauge committed;
+    std::atomic<std::uint64_t> reach;  // No granule from here on is committed.
+    std::atomic<std::uint64_t> discards;
+    std::atomic<std::uint32_t> punches_holes;
+    std::atomic<std::uint32_t> closed;
+    std::atomic<std::uint32_t> truncating;
+  };
 
+  struct Word {
+    std::atomic<std::uint64_t> taken;
+    std::atomic<std::uint64_t> committed;  // Only a granule's owner changes its bit.
+
+    std::uint64_t spare() const;
+  };
+
+  struct Run {
+    std::size_t first;
+    std::size_t count;
+
+    std::size_t end() const { return first + count; }
+  };
+
+  Range bytes_of(Run run) const { return {begin_ + run.first * granule(), run.count * granule()}; }
+  std::size_t reach() const;
+  template <class Bits>
+  std::optional<Run> first_run(Run within, std::size_t least, std::size_t most, Bits bits) const;
+  std::optional<Run> find_room(std::size_t count, bool may_grow) const;
+  bool claim(Run run);
+  void unclaim(Run run);
+  bool outlast_truncation() const;
+  void commit(Run block);
+  void mark(Run run, bool committed);
+  void trim_to(std::size_t bytes, std::size_t owed = 0);
+  void punch_spare(std::size_t count);
+  void truncate_spare(std::size_t count);
+
+  std::shared_ptr<Segment> file_;  // Null once closed.
+  Shape shape_;
+  std::size_t begin_;
+  std::size_t granules_;
+  std::shared_ptr<Mapping> table_;
   Header& header_;
-  std::size_t end_;
-  std::size_t used_ = 0;
-  std::vector<Range> blocks_;  // By slot.
-  std::vector<Slot> spare_slots_;
-  std::map<std::size_t, std::size_t> free_by_offset_;
-  std::set<std::pair<std::size_t, std::size_t>> free_by_size_;
+  Word* words_;
+  std::atomic<std::size_t> known_file_size_{0};
 };
 
 }  // namespace shmloader

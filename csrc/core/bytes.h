@@ -10,6 +10,9 @@ namespace shmloader {
 inline constexpr std::size_t KiB = 1024;
 inline constexpr std::size_t MiB = 1024 * KiB;
 
+// Two 64-byte lines, as x86 prefetches them in pairs. One line on some Arm cores.
+inline constexpr std::size_t kLine = 128;
+
 constexpr std::size_t round_up(std::size_t n, std::size_t unit) {
   return (n + unit - 1) / unit * unit;
 }

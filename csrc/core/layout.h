@@ -1,9 +1,9 @@
 // What lies where in a worker's segment. Private to one build, and never stored.
 //
-//   0          sizeof(Header)                        control_bytes               file size
-//   | Header   | task ring       | result ring       | arena blocks, page-aligned ... |
+//   0          sizeof(Header)                        file size
+//   | Header   | task ring       | result ring       |
 //
-// Both sides are told control_bytes. Neither takes the geometry from the segment itself.
+// Large tensors lie in another file, which all the workers share: see arena.h.
 #pragma once
 
 #include <array>
@@ -16,9 +16,6 @@
 
 namespace shmloader {
 
-// Two 64-byte lines, as x86 prefetches them in pairs. One line on some Arm cores.
-inline constexpr std::size_t kLine = 128;
-
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free,
               "an atomic with a hidden lock cannot be shared between processes");
 
@@ -26,7 +23,7 @@ struct RingControl {
   alignas(kLine) std::atomic<std::uint64_t> written;   // Only grows. Stored by the writer.
   alignas(kLine) std::atomic<std::uint64_t> consumed;  // Only grows. Stored by the reader.
   alignas(kLine) std::atomic<std::uint32_t> reader_asleep;
-  alignas(kLine) std::atomic<std::uint32_t> writer_asleep;
+  alignas(kLine) std::atomic<std::uint32_t> writer_asleep;  // A futex.
 };
 
 // Bits that the trainer sets for the worker. They are flags and not messages, so that they arrive
@@ -46,15 +43,9 @@ struct Status {
   std::atomic<std::uint32_t> interrupts;  // How many SIGINTs the worker has left to the trainer.
   std::atomic<std::uint64_t> tasks_taken;
   std::array<std::atomic<std::uint64_t>, kPhases> nanoseconds;
-  std::atomic<std::uint64_t> peak_bytes;
   std::atomic<std::uint32_t> shortage_length;  // Stored once, after `shortage`.
-  std::array<char, 400> shortage;              // Why the arena could not grow.
+  std::array<char, 400> shortage;  // What the host lacked, that made the worker slow down.
 };
-
-// A slot numbers one block of the arena, for as long as it is allocated.
-using Slot = std::uint32_t;
-inline constexpr Slot kSlots = 32768;
-inline constexpr Slot kNoSlot = ~Slot{0};
 
 // A fresh file is all zeros, which is the initial state of every field.
 struct Header {
@@ -62,24 +53,17 @@ struct Header {
   RingControl results;
   alignas(kLine) std::atomic<std::uint32_t> orders;
   alignas(kLine) Status status;
-  // A bit for each slot: set by whoever is done with the block, cleared by the worker's arena.
-  alignas(kLine) std::array<std::atomic<std::uint64_t>, kSlots / 64> released;
-
-  void release(Slot slot) {
-    // Release: our last access to the block precedes its reuse. Pairs with Arena::collect.
-    released[slot / 64].fetch_or(std::uint64_t{1} << (slot % 64), std::memory_order_release);
-  }
 };
 
 inline constexpr std::size_t kMinControlBytes = 8 * KiB;
 static_assert(sizeof(Header) + KiB <= kMinControlBytes);
 
-// The part of a mapped segment that precedes the arena.
+// The parts of a mapped segment.
 class Control {
  public:
   explicit Control(std::span<std::byte> memory) : memory_(memory) {
     if (memory.size() < kMinControlBytes || memory.size() % page_size() != 0) {
-      throw std::invalid_argument("control_bytes must be whole pages, and 8 KiB or more");
+      throw std::invalid_argument("a segment must be whole pages, and 8 KiB or more");
     }
   }
 

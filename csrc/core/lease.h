@@ -2,83 +2,93 @@
 //
 // At any moment a block has one Lease, in one process. The worker holds it while it fills the
 // block, and surrenders it with the message; the trainer's then lasts as long as anything refers
-// to the memory. A lease owns its mapping, so it may outlive the loader.
+// to the memory. A lease keeps its block mapped, so it may outlive the loader.
 #pragma once
 
 #include <map>
 #include <memory>
 #include <mutex>
-#include <vector>
 
+#include "core/arena.h"
+#include "core/copy_on_fork.h"
 #include "core/forks.h"
-#include "core/layout.h"
-#include "core/segment.h"
 
 namespace shmloader {
 
 class Lease;
 
-// The blocks that one side holds. Thread-safe: a tensor may be freed on any thread, or inside the
-// garbage collector, so nothing under the lock waits or calls out.
+// The blocks of one arena that this process holds. Thread-safe: a tensor may be freed on any
+// thread, or inside the garbage collector, so nothing under the lock calls out.
 class Ledger : public std::enable_shared_from_this<Ledger> {
  public:
-  explicit Ledger(std::shared_ptr<Mapping> control) : control_(std::move(control)) {}
+  explicit Ledger(std::shared_ptr<Arena> arena) : arena_(std::move(arena)) {}
 
-  // Throws CorruptSegment if the range overlaps one that is already leased.
-  std::shared_ptr<Lease> lease(std::shared_ptr<Mapping> mapping, Slot slot, std::size_t offset,
-                               std::size_t size);
+  // Throws CorruptSegment if the block overlaps one that is already leased, and HostError if it
+  // cannot be mapped.
+  std::shared_ptr<Lease> lease(Range block);
+  // Releases a block that never got a lease. Checks it as lease() does.
+  void release_unleased(Range block);
   // The live lease whose memory holds all of `bytes`, if any.
   std::shared_ptr<Lease> find(std::span<const std::byte> bytes) const;
   // The bytes under live leases. Blocks that only wait for a forked child do not count.
   std::size_t held_bytes() const { return held_bytes_.load(std::memory_order_relaxed); }
+  // How many blocks this process holds, those included.
+  std::size_t count() const;
+  // Rises with each new mapping, whose pages are all still to be faulted in.
+  std::uint64_t mappings_made() const { return mappings_made_.load(std::memory_order_relaxed); }
 
-  // Gives the host every page from `begin` on that is not leased, and the rest as leases end.
-  void close(const Segment& segment, std::size_t begin);
+  // Gives the host the memory and the addresses of all that is not leased, and the rest as leases
+  // end. Nothing can be leased afterwards.
+  void close();
 
  private:
   friend class Lease;
 
   struct Entry {
     std::size_t size;
-    Slot slot;
+    std::byte* data;
     std::shared_ptr<Mapping> mapping;
-    std::weak_ptr<Lease> lease;
   };
 
-  void release(std::size_t offset);
-  void forget(std::size_t offset);
+  void check_unleased(Range block) const;
+  Entry map(Range block);
+  void forget_lease(const Lease& lease);
+  // Ends our hold on the block at `offset`. `passed_on`, a part of it, stays allocated.
+  void release(std::size_t offset, std::optional<Range> passed_on = {});
 
   mutable std::mutex mutex_;
-  std::shared_ptr<Mapping> control_;              // Null once closed.
-  std::map<std::size_t, Entry> entries_;          // By offset.
-  std::vector<std::weak_ptr<Mapping>> mappings_;  // Those that entries may lie in.
+  std::shared_ptr<Arena> arena_;  // Null once closed.
+  const bool map_each_block_ = address_space_is_limited();
+  std::shared_ptr<Mapping> mapping_;      // From the file's start. Entries keep shorter ones alive.
+  std::map<std::size_t, Entry> entries_;  // By offset.
+  std::map<const std::byte*, std::pair<std::size_t, std::weak_ptr<Lease>>> leases_;  // With sizes.
   std::atomic<std::size_t> held_bytes_{0};
+  std::atomic<std::uint64_t> mappings_made_{0};
 };
 
 class Lease {
  public:
-  Lease(std::shared_ptr<Ledger> ledger, std::byte* data, Slot slot, std::size_t offset,
-        std::size_t size);
+  Lease(std::shared_ptr<Ledger> ledger, std::byte* data, Range block);
   ~Lease();
 
   std::byte* data() const { return data_; }
-  Slot slot() const { return slot_; }
-  std::size_t offset() const { return offset_; }
-  std::size_t size() const { return size_; }
+  std::size_t offset() const { return block_.offset; }
+  std::size_t size() const { return block_.size; }
 
   // Whether a forked child may be looking at the block.
   bool seen_by_fork() const { return watch_.forked(); }
-  // Leaves the block allocated when this lease ends, for the other side to release.
-  void surrender() { surrendered_ = true; }
+  // Leaves `part`, whole granules of the block, allocated for the other side to release.
+  void surrender(Range part) { surrendered_ = part; }
+  // After a fork, neither process sees what the other writes to the block.
+  void copy_on_fork(std::shared_ptr<const Segment> file);
 
  private:
   ForkWatch watch_;
   std::shared_ptr<Ledger> ledger_;  // Its entry for us holds the mapping.
   std::byte* data_;
-  Slot slot_;
-  std::size_t offset_;
-  std::size_t size_;
-  bool surrendered_ = false;
+  Range block_;
+  std::optional<Range> surrendered_;
+  std::optional<CopyOnFork> copy_on_fork_;
 };
 
 }  // namespace shmloader

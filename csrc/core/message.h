@@ -17,7 +17,7 @@ namespace shmloader {
 // No process can address more.
 inline constexpr std::uint64_t kMaxPartBytes = std::uint64_t{1} << 47;
 
-enum class Route : std::uint32_t {
+enum class Route : std::uint64_t {
   kInPlace,   // Made in an arena block and read there.
   kCopied,    // Copied into an arena block, or out of one.
   kStreamed,  // Through the ring.
@@ -25,8 +25,7 @@ enum class Route : std::uint32_t {
 
 struct PartRecord {
   std::uint64_t size;
-  std::uint64_t offset;  // In the segment. Unused when streamed, as is `slot`.
-  Slot slot;
+  std::uint64_t offset;  // In the arena. Unused when streamed.
   Route route;
 };
 
@@ -35,7 +34,7 @@ struct Part {
   Bytes bytes;  // The reader fills this in for streamed parts only.
 
   static Part streamed(Bytes bytes) {
-    return {{bytes.size, 0, kNoSlot, Route::kStreamed}, std::move(bytes)};
+    return {{bytes.size, 0, Route::kStreamed}, std::move(bytes)};
   }
 };
 
@@ -47,9 +46,10 @@ class MessageWriter {
 
   // Adds a message to the backlog.
   void post(Message message);
-  // Writes what fits. Returns true if the backlog is gone; if not, the reader will ring.
+  // Writes what fits. Returns true if the backlog is gone; if not, the ring is armed.
   bool pump();
   bool idle() const { return backlog_.empty(); }
+  const RingWriter& ring() const { return ring_; }
 
  private:
   RingWriter ring_;

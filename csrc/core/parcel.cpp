@@ -1,5 +1,7 @@
 #include "core/parcel.h"
 
+#include <set>
+
 #include "core/copy.h"
 
 namespace shmloader {
@@ -152,25 +154,27 @@ bool lies_within(const View& view, const std::vector<Bytes>& regions) {
 
 }  // namespace
 
-std::vector<Outgoing> pack(Parcel& parcel, WorkerEnd& end, const std::shared_ptr<void>& sources) {
+std::vector<Outgoing> pack(Parcel& parcel, WorkerEnd& end) {
   HeadWriter head(parcel, kInlineBytes);
   std::vector<Outgoing> parts(1);
   std::size_t total = 0;
   for (const Region& region : head.regions()) total += region.size;
-  std::set<Slot> claimed;  // A block has one owner, so it can carry only one part.
+  std::set<Lease*> claimed;  // A block has one owner, so it can carry only one part.
   for (const Region& region : head.regions()) {
     if (head.is_inline(region)) continue;
+    if (auto ready = parcel.ready.extract(region.view)) {
+      parts.push_back(std::move(ready.mapped()));
+      continue;
+    }
     const Bytes source{region.data, region.size, nullptr};
     auto block = region.compacted ? nullptr : end.block_holding(source.span());
-    // A thin slice is copied: in place it would pin a block far larger than it counts for.
-    const bool fills = block && 2 * round_up(region.size, page_size()) >= block->size();
-    if (fills && claimed.insert(block->slot()).second) {
+    // A thin slice is copied, so that the whole block can serve the next batch.
+    const bool fills = block && 2 * round_up(region.size, granule()) >= block->size();
+    if (fills && claimed.insert(block.get()).second) {
       parts.push_back({source, std::move(block), Route::kInPlace});
-    } else if (block = end.allocate(region.size); block || region.compacted) {
-      parts.push_back(Outgoing::blank(std::move(block), region.size));
-      copy_region(parcel, region, total, parts.back().bytes.data);
     } else {
-      parts.push_back({{region.data, region.size, sources}, nullptr, Route::kStreamed});
+      parts.push_back(Outgoing::blank(end.allocate(region.size), region.size));
+      copy_region(parcel, region, total, parts.back().bytes.data);
     }
   }
   const std::size_t size = head.size();

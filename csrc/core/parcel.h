@@ -6,7 +6,7 @@
 // Each large region is a further part. The skeleton, and each view's tag, mean nothing here.
 #pragma once
 
-#include <optional>
+#include <map>
 
 #include "core/views.h"
 #include "core/worker_end.h"
@@ -26,12 +26,13 @@ struct Parcel {
   Label label;
   std::vector<std::span<const std::byte>> skeleton;
   std::vector<View> views;
+  // By view. For a large view whose bytes are the transport's own already, the part that has them.
+  std::map<std::size_t, Outgoing> ready{};
 };
 
 // Copies the parcel's bytes out of the dataset's memory, except for regions that lie in `end`'s
-// arena already or find no room there. The latter are streamed from where they are, and hold
-// `sources` until then.
-std::vector<Outgoing> pack(Parcel& parcel, WorkerEnd& end, const std::shared_ptr<void>& sources);
+// arena already. It runs no code but its own, so nothing can move those bytes meanwhile.
+std::vector<Outgoing> pack(Parcel& parcel, WorkerEnd& end);
 // Copies everything into the head.
 Bytes pack_flat(Parcel& parcel);
 

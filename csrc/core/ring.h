@@ -5,7 +5,8 @@
 //
 // Sleeping is a Dekker handshake. The sleeper stores its flag, then loads the peer's cursor. The
 // peer stores its cursor, then loads the flag. All four are seq_cst, so at least one side sees the
-// other's store: the sleeper stays up, or the peer rings.
+// other's store: the sleeper stays up, or the peer wakes it. A reader sleeps on a doorbell, which
+// can serve many rings. A writer sleeps on its flag.
 #pragma once
 
 #include <algorithm>
@@ -14,14 +15,18 @@
 
 #include "core/doorbell.h"
 #include "core/errors.h"
+#include "core/futex.h"
 #include "core/layout.h"
 
 namespace shmloader {
 
-inline void wake_if_asleep(std::atomic<std::uint32_t>& asleep, const Doorbell& bell) {
-  if (asleep.load(std::memory_order_seq_cst) && asleep.exchange(0, std::memory_order_seq_cst)) {
-    bell.ring();
-  }
+// Returns whether the caller must wake the flag's owner.
+inline bool take_flag(std::atomic<std::uint32_t>& asleep) {
+  return asleep.load(std::memory_order_seq_cst) && asleep.exchange(0, std::memory_order_seq_cst);
+}
+
+inline void wake_writer(RingControl& control) {
+  if (take_flag(control.writer_asleep)) futex_wake(control.writer_asleep);
 }
 
 class RingWriter {
@@ -48,14 +53,18 @@ class RingWriter {
   void publish() {
     // Also releases the bytes. Pairs with RingReader::measure_available.
     control_.written.store(written_, std::memory_order_seq_cst);
-    wake_if_asleep(control_.reader_asleep, reader_);
+    if (take_flag(control_.reader_asleep)) reader_.ring();
   }
 
-  // Asks the reader to ring when it makes room. Returns false if there is room already.
+  // Asks the reader to wake us when it makes room. Returns false if there is room already.
   bool arm() {
     control_.writer_asleep.store(1, std::memory_order_seq_cst);
     return measure_room() == 0;
   }
+  // After arm(). Returns when there is room, at interrupt(), or for no reason.
+  void sleep() const { futex_wait(control_.writer_asleep, 1); }
+  // Safe on any thread.
+  void interrupt() const { wake_writer(control_); }
 
  private:
   std::size_t measure_room() {
@@ -73,8 +82,7 @@ class RingWriter {
 
 class RingReader {
  public:
-  RingReader(RingControl& control, std::span<std::byte> data, const Doorbell& writer)
-      : control_(control), data_(data), writer_(writer) {}
+  RingReader(RingControl& control, std::span<std::byte> data) : control_(control), data_(data) {}
 
   std::size_t capacity() const { return data_.size(); }
 
@@ -97,7 +105,7 @@ class RingReader {
     published_ = consumed_;
     // Also orders our reads before the overwrite. Pairs with RingWriter::measure_room.
     control_.consumed.store(consumed_, std::memory_order_seq_cst);
-    wake_if_asleep(control_.writer_asleep, writer_);
+    wake_writer(control_);
   }
 
   // Asks the writer to ring when it publishes. Returns false if there are bytes already.
@@ -118,7 +126,6 @@ class RingReader {
 
   RingControl& control_;
   std::span<std::byte> data_;
-  const Doorbell& writer_;
   std::uint64_t consumed_ = 0;
   std::uint64_t published_ = 0;
   std::size_t available_ = 0;  // A lower bound.

@@ -9,7 +9,6 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
-#include <tuple>
 
 namespace shmloader {
 namespace {
@@ -50,34 +49,62 @@ int allocate(int fd, std::size_t from, std::size_t to) {
   return 0;
 }
 
+bool remap(int fd, std::size_t offset, std::span<std::byte> mapped, int sharing) {
+  return ::mmap(mapped.data(), mapped.size(), PROT_READ | PROT_WRITE, sharing | MAP_FIXED, fd,
+                static_cast<off_t>(offset)) != MAP_FAILED;
+}
+
+std::span<std::byte> map_shared(int fd, Range range) {
+  void* const address = ::mmap(nullptr, range.size, PROT_READ | PROT_WRITE, MAP_SHARED, fd,
+                               static_cast<off_t>(range.offset));
+  if (address == MAP_FAILED) throw HostError::from_errno("mmap (see ulimit -v)");
+  return {static_cast<std::byte*>(address), range.size};
+}
+
 }  // namespace
+
+bool address_space_is_limited() { return soft_limit(RLIMIT_AS) != RLIM_INFINITY; }
 
 Descriptor open_memfd(const char* label) {
   const long fd = ::syscall(SYS_memfd_create, label, MFD_CLOEXEC | MFD_ALLOW_SEALING);
   return Descriptor(static_cast<int>(fd));
 }
 
-Mapping::Mapping(int fd, std::size_t size) : size_(size) {
-  void* address = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-  if (address == MAP_FAILED) throw HostError::from_errno("mmap (see ulimit -v)");
-  data_ = static_cast<std::byte*>(address);
+Mapping::Mapping(int fd, Range range) : Mapping(map_shared(fd, range)) {}
+
+Mapping::Mapping(std::span<std::byte> pages) : data_(pages.data()), size_(pages.size()) {
   mapping_count.fetch_add(1, std::memory_order_relaxed);
 }
 
 Mapping::~Mapping() {
-  ::munmap(data_, size_);
+  std::byte* from = data_;
+  const auto unmap_up_to = [&](std::byte* end) {
+    if (from < end) ::munmap(from, static_cast<std::size_t>(end - from));
+  };
+  for (const auto& [piece, size] : split_off_) {
+    unmap_up_to(piece);
+    from = piece + size;
+  }
+  unmap_up_to(data_ + size_);
   mapping_count.fetch_sub(1, std::memory_order_relaxed);
 }
 
 std::size_t Mapping::count() { return mapping_count.load(std::memory_order_relaxed); }
 
-void Mapping::prefault(std::size_t offset, std::size_t size) const {
-  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack.
-  ::madvise(data_ + offset, size, kPopulateWrite);
+bool Mapping::discard(std::size_t offset, std::size_t size) const {
+  return ::madvise(data_ + offset, size, MADV_REMOVE) == 0;
 }
 
-void Mapping::discard(std::size_t offset, std::size_t size) const {
-  ::madvise(data_ + offset, size, MADV_REMOVE);
+std::shared_ptr<Mapping> Mapping::split_off(std::span<std::byte> pages) {
+  split_off_.emplace(pages.data(), pages.size());
+  return std::shared_ptr<Mapping>(new Mapping(pages));
+}
+
+void prefault(std::span<std::byte> pages) {
+  // MADV_POPULATE_READ, which older headers lack. It maps shared memory writable too, and takes a
+  // third of the time that MADV_POPULATE_WRITE does.
+  constexpr int kPopulateRead = 22;
+  ::madvise(pages.data(), pages.size(), kPopulateRead);
 }
 
 Segment Segment::in_memory() {
@@ -103,20 +130,34 @@ std::size_t Segment::size() const {
 }
 
 void Segment::commit(std::size_t new_size) {
+  const std::size_t old_size = size();
+  try {
+    if (new_size > old_size) commit({old_size, new_size - old_size});
+  } catch (const HostError&) {
+    truncate(old_size);
+    throw;
+  }
+}
+
+void Segment::commit(Range range) const {
+  const std::size_t end = range.offset + range.size;
   // Checked first, as the kernel's own answer is SIGXFSZ.
-  if (const rlim_t limit = soft_limit(RLIMIT_FSIZE); new_size > limit) {
+  if (const rlim_t limit = soft_limit(RLIMIT_FSIZE); end > limit) {
     throw HostError("the file size limit (ulimit -f) is " + std::to_string(limit) + " bytes");
   }
-  const std::size_t old_size = size();
-  if (const int error = allocate(fd(), old_size, new_size)) {
-    std::ignore = ::ftruncate(fd(), static_cast<off_t>(old_size));
+  if (const int error = allocate(fd(), range.offset, end)) {
+    discard(range);
     throw HostError::from_errno("fallocate", error);
   }
 }
 
-void Segment::discard(std::size_t offset, std::size_t size) const {
-  ::fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
-              static_cast<off_t>(size));
+bool Segment::discard(Range range) const {
+  return ::fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                     static_cast<off_t>(range.offset), static_cast<off_t>(range.size)) == 0;
+}
+
+bool Segment::truncate(std::size_t size) const {
+  return ::ftruncate(fd(), static_cast<off_t>(size)) == 0;
 }
 
 void Segment::read(std::size_t offset, std::span<std::byte> into) const {
@@ -130,34 +171,27 @@ void Segment::read(std::size_t offset, std::span<std::byte> into) const {
   }
 }
 
-void Segment::make_private(std::size_t offset, std::span<std::byte> mapped) const {
-  const auto remap = [&](int sharing) {
-    return ::mmap(mapped.data(), mapped.size(), PROT_READ | PROT_WRITE, sharing | MAP_FIXED, fd(),
-                  static_cast<off_t>(offset)) != MAP_FAILED;
-  };
-  if (!remap(MAP_PRIVATE)) {
-    remap(MAP_SHARED);  // The failure may have left a hole.
-    return;
-  }
-  // A page follows the file until its first write. This one changes nothing.
+bool Segment::make_copy_on_write(std::size_t offset, std::span<std::byte> mapped) const {
+  if (remap(fd(), offset, mapped, MAP_PRIVATE)) return true;
+  make_shared(offset, mapped);  // The failure may have left a hole.
+  return false;
+}
+
+bool Segment::make_private(std::size_t offset, std::span<std::byte> mapped) const {
+  if (!make_copy_on_write(offset, mapped)) return false;
+  // Writes each page's first byte back as it is. Not with an atomic OR of 0, which Clang 10 to 16
+  // turn into a load.
   for (std::size_t at = 0; at < mapped.size(); at += page_size()) {
-    __atomic_fetch_or(reinterpret_cast<volatile char*>(&mapped[at]), 0, __ATOMIC_RELAXED);
+    auto* const byte = reinterpret_cast<volatile char*>(&mapped[at]);
+    char seen = __atomic_load_n(byte, __ATOMIC_RELAXED);
+    // If this fails, another thread has written to the page, which serves as well.
+    __atomic_compare_exchange_n(byte, &seen, seen, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
   }
+  return true;
 }
 
-std::shared_ptr<Mapping> Segment::map(std::size_t size) const {
-  return std::make_shared<Mapping>(fd(), size);
-}
-
-std::shared_ptr<Mapping> Segment::map_with_room(std::size_t size) const {
-  // Reserved addresses count against RLIMIT_AS like any others.
-  if (soft_limit(RLIMIT_AS) == RLIM_INFINITY) {
-    try {
-      return map(std::max(8 * size, 128 * MiB));
-    } catch (const HostError&) {
-    }
-  }
-  return map(size);
+bool Segment::make_shared(std::size_t offset, std::span<std::byte> mapped) const {
+  return remap(fd(), offset, mapped, MAP_SHARED);
 }
 
 }  // namespace shmloader

@@ -39,7 +39,7 @@ void Steering::before_fork() {
   for (auto& [data, block] : blocks_) {
     if (std::exchange(block.is_private, true)) continue;
     const Lease& lease = *block.lease;
-    block.end->segment().make_private(lease.offset(), {lease.data(), lease.size()});
+    block.end->arena().file()->make_private(lease.offset(), {lease.data(), lease.size()});
   }
 }
 
@@ -49,21 +49,15 @@ void Steering::learn(std::span<const std::size_t> sizes) {
   std::size_t total = 0;
   for (const std::size_t size : sizes) {
     size_classes_ |= class_of(size);
-    total += round_up(size, page_size());
+    total += round_up(size, granule());
   }
   // A result is often made from a temporary of its own size.
   allowance_ = std::max(allowance_, 2 * total);
-  // With some to spare, as padded batches vary.
-  demand_ = std::max(total + total / 8, std::exchange(peak_bytes_, 0));
 }
 
 void Steering::open(std::shared_ptr<WorkerEnd> end) {
-  std::unique_lock lock(mutex_);
+  const std::lock_guard lock(mutex_);
   if (size_classes_ == 0 || !blocks_.empty()) return;
-  const std::size_t demand = demand_;
-  lock.unlock();
-  end->make_room(demand);
-  lock.lock();
   end_ = std::move(end);
   open_to_.store(std::this_thread::get_id(), std::memory_order_relaxed);
 }
@@ -81,9 +75,8 @@ void* Steering::allocate(std::size_t size) noexcept {
   if (open_to_.load(std::memory_order_relaxed) != std::this_thread::get_id()) return nullptr;
   const std::lock_guard lock(mutex_);
   if (!end_ || !(size_classes_ & class_of(size)) || live_bytes_ + size > allowance_) return nullptr;
-  peak_bytes_ = std::max(peak_bytes_, live_bytes_ + round_up(size, page_size()));
   try {
-    const std::shared_ptr<Lease> lease = end_->take_free(size);
+    const std::shared_ptr<Lease> lease = end_->allocate(size);
     if (!lease) return nullptr;
     blocks_.emplace(lease->data(), Block{lease, end_});
     live_bytes_ += lease->size();

@@ -25,14 +25,14 @@ class Steering {
 
   // The sizes of the allocations that left with the last batch. With none, nothing is steered.
   void learn(std::span<const std::size_t> sizes);
-  // Until close(), steers this thread's allocations into `end`'s arena, which may grow for that.
+  // Until close(), steers this thread's allocations into `end`'s arena.
   // Steers none while an earlier block is alive, so that a cache cannot fill the arena. A block
   // that was alive at a fork stays so for good.
   void open(std::shared_ptr<WorkerEnd> end);
   // Throws what allocate() could not.
   void close();
 
-  // Null if the allocator is to use its own memory. Never waits, and never grows the arena.
+  // Null if the allocator is to use its own memory.
   void* allocate(std::size_t size) noexcept;
   // Returns false, having done nothing, unless `data` came from allocate().
   bool release(void* data) noexcept;
@@ -59,8 +59,6 @@ class Steering {
 
   std::uint64_t size_classes_ = 0;  // A bit for each power of two.
   std::size_t allowance_ = 0;       // For live_bytes_.
-  std::size_t demand_ = 0;          // The room that the next batch is expected to need.
-  std::size_t peak_bytes_ = 0;      // Asked for since the last batch.
 };
 
 }  // namespace shmloader

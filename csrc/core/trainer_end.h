@@ -4,8 +4,8 @@
 
 #include <string>
 
-#include "core/lease.h"
-#include "core/message.h"
+#include "core/sender.h"
+#include "core/trainer_arena.h"
 
 namespace shmloader {
 
@@ -14,25 +14,26 @@ struct WorkerStatus {
   Phase phase = Phase::kStartUp;
   std::uint32_t interrupts = 0;
   std::array<std::uint64_t, kPhases> nanoseconds{};
-  std::uint64_t peak_bytes = 0;
-  std::uint64_t segment_bytes = 0;
+  std::uint64_t control_bytes = 0;
+  // The most that the arena has had in use, and committed. All of an iterator's workers share it.
+  std::uint64_t arena_peak_used = 0;
+  std::uint64_t arena_peak_bytes = 0;
 };
 
 class TrainerEnd {
  public:
-  // `segment` is committed to `control_bytes` or more. A consumer that holds more than `depth`
-  // batches of this worker is taken to be hoarding.
-  TrainerEnd(Segment segment, std::size_t control_bytes, std::shared_ptr<Doorbell> own_bell,
-             std::size_t depth);
-  // Stops the worker and gives back all memory that is not leased. Does nothing in a forked child.
+  // `segment` is new, and committed for the header and the rings.
+  TrainerEnd(Segment segment, std::shared_ptr<TrainerArena> arena,
+             std::shared_ptr<Doorbell> own_bell);
+  // Stops the worker. Does nothing in a forked child.
   ~TrainerEnd();
 
+  const std::shared_ptr<TrainerArena>& arena() const { return arena_; }
   int segment_fd() const { return segment_.fd(); }
   int worker_bell_fd() const { return worker_bell_.fd(); }
   int own_bell_fd() const { return own_bell_->fd(); }
   bool inherited() const { return owner_ != this_process(); }
 
-  // What does not fit waits in a backlog, which poll() sends on.
   void post(Bytes task);
   void order(Order order);
 
@@ -47,14 +48,14 @@ class TrainerEnd {
   std::optional<Bytes> current_task() const;
   // Whether the worker waits for a task with nothing on its way in either direction.
   bool drained() const;
-  // Why the worker's arena could not grow, or "".
+  // What the host lacked, that made the worker slow down, or "".
   std::string shortage() const;
+  bool has_shortage() const {
+    return header().status.shortage_length.load(std::memory_order_relaxed) != 0;
+  }
 
  private:
   Header& header() const { return control_.header(); }
-  bool hoarding(const Message& message);
-  void check(const PartRecord& record);
-  void attach(Part& part, bool copy_out);
 
   pid_t owner_ = this_process();
   Segment segment_;
@@ -62,17 +63,13 @@ class TrainerEnd {
   Control control_;
   std::shared_ptr<Doorbell> own_bell_;
   Doorbell worker_bell_;
-  MessageWriter tasks_;
+  Sender tasks_;
   MessageReader results_;
 
   std::deque<Bytes> recent_tasks_;  // From the worker's current one on, for reports.
   std::uint64_t tasks_posted_ = 0;
 
-  std::shared_ptr<Ledger> ledger_;
-  std::shared_ptr<Mapping> mapping_;
-  std::size_t known_size_;  // Of the file, which only grows.
-  std::size_t depth_;
-  std::size_t allowance_;  // How many bytes the consumer may hold before we copy out.
+  std::shared_ptr<TrainerArena> arena_;
 };
 
 }  // namespace shmloader

@@ -6,79 +6,50 @@
 
 namespace shmloader {
 
-WorkerEnd::WorkerEnd(Segment segment, std::size_t control_bytes, Doorbell own_bell,
-                     Doorbell trainer_bell, Budget budget)
-    : segment_(std::move(segment)),
-      control_mapping_(segment_.map(control_bytes)),
-      control_({control_mapping_->data(), control_bytes}),
+WorkerEnd::WorkerEnd(const Segment& segment, std::shared_ptr<Arena> arena, Doorbell own_bell,
+                     Doorbell trainer_bell)
+    : control_mapping_(segment.map(segment.size())),
+      control_({control_mapping_->data(), control_mapping_->size()}),
       own_bell_(std::move(own_bell)),
       trainer_bell_(std::move(trainer_bell)),
-      tasks_({header().tasks, control_.task_ring(), trainer_bell_}),
-      results_({header().results, control_.result_ring(), trainer_bell_}),
-      budget_(std::move(budget)),
-      ledger_(std::make_shared<Ledger>(control_mapping_)),
-      arena_(header(), control_bytes),
-      prefaulted_(control_bytes) {
-  const std::size_t size = segment_.size();
-  if (size == control_bytes) return;
-  try {
-    mapping_ = segment_.map(size);
-    arena_.extend(size - control_bytes);
-  } catch (const HostError& error) {
-    note_shortage(error.what());
-  }
-}
+      tasks_({header().tasks, control_.task_ring()}),
+      results_({header().results, control_.result_ring(), trainer_bell_}, own_bell_),
+      arena_(std::move(arena)),
+      ledger_(std::make_shared<Ledger>(arena_)) {}
 
+// There is no look at the host's free memory here. A batch that is refused a block needs as much on
+// the heap, and as much again in the trainer.
 std::shared_ptr<Lease> WorkerEnd::allocate(std::size_t size) {
-  if (size == 0) return nullptr;
-  make_room(size);
-  return take_free(size);
-}
-
-std::shared_ptr<Lease> WorkerEnd::take_free(std::size_t size) {
-  size = round_up(size, page_size());
-  const std::lock_guard lock(arena_mutex_);
-  const std::optional<Arena::Block> block = arena_.allocate(size);
-  if (!block) return nullptr;
-
-  if (const std::size_t end = block->offset + size; end > prefaulted_) {
-    mapping_->prefault(prefaulted_, end - prefaulted_);
-    prefaulted_ = end;
-  }
-  auto& peak = header().status.peak_bytes;
-  if (arena_.used() > peak.load(std::memory_order_relaxed)) {
-    peak.store(arena_.used(), std::memory_order_relaxed);
-  }
-  return ledger_->lease(mapping_, block->slot, block->offset, size);
-}
-
-void WorkerEnd::make_room(std::size_t size) {
-  size = round_up(size, page_size());
-  reap_forks_lazily();
-  std::unique_lock lock(arena_mutex_);
-  if (!budget_ || arena_.has_room(size) || arena_.out_of_slots()) return;
-  // Each step costs a look at the host, so many small blocks share one.
-  const std::size_t least = std::clamp(arena_.end() / 8, 256 * KiB, 16 * MiB);
-  const std::size_t step = round_up(std::max(size - arena_.free_tail(), least), page_size());
-  if (step >= refused_step_ && Clock::now() < retry_at_) return;
-  lock.unlock();
-  const std::string refusal = budget_(step);
-  lock.lock();
+  std::unique_lock lock(mutex_);
+  std::optional<Range> block;
   try {
-    if (!refusal.empty()) throw HostError(refusal);
-    const std::size_t end = arena_.end() + step;
-    const bool remap = !mapping_ || mapping_->size() < end;
-    auto mapping = remap ? segment_.map_with_room(end) : mapping_;
-    segment_.commit(end);
-    mapping_ = std::move(mapping);
-    if (remap) prefaulted_ = control_mapping_->size();
-    arena_.extend(step);
+    block = arena_->allocate(size, Clock::now() >= grow_again_at_);
+    if (!block) return nullptr;
+    std::shared_ptr<Lease> lease = ledger_->lease(*block);
+    prefault_once(*lease);
+    held_at_most_ = std::max(held_at_most_, ledger_->held_bytes());
+    return lease;
   } catch (const HostError& error) {
-    refused_step_ = step;
-    retry_at_ = Clock::now() + std::chrono::seconds(1);
-    note_shortage("it has " + std::to_string(arena_.end() / KiB) + " KiB and needs " +
-                  std::to_string(step / KiB) + " KiB more, but " + error.what());
+    if (block) arena_->release(*block);
+    grow_again_at_ = Clock::now() + std::chrono::seconds(1);
+    lock.unlock();
+    note_shortage("found no shared memory for " + std::to_string(size / KiB) + " KiB: " +
+                  error.what() + ". Batches that do not fit are streamed, which is slower");
+    return nullptr;
   }
+}
+
+// Asking again for pages that are mapped already costs a few percent of filling them.
+void WorkerEnd::prefault_once(const Lease& block) {
+  const std::uint64_t now = arena_->discards() + ledger_->mappings_made();
+  if (std::exchange(prefaulted_as_of_, now) != now) prefaulted_.clear();
+  const std::size_t end = (block.offset() + block.size()) / granule();
+  if (prefaulted_.size() < end) prefaulted_.resize(end);
+  const auto first = prefaulted_.begin() + static_cast<std::ptrdiff_t>(block.offset() / granule());
+  const auto last = prefaulted_.begin() + static_cast<std::ptrdiff_t>(end);
+  if (std::find(first, last, false) == last) return;
+  prefault({block.data(), block.size()});
+  std::fill(first, last, true);
 }
 
 Outgoing Outgoing::blank(std::shared_ptr<Lease> block, std::size_t size) {
@@ -94,6 +65,7 @@ Outgoing WorkerEnd::copy_of(std::span<const std::byte> bytes) {
 }
 
 void WorkerEnd::note_shortage(const std::string& reason) {
+  const std::lock_guard lock(mutex_);
   Status& status = header().status;
   if (status.shortage_length.load(std::memory_order_relaxed) != 0) return;
   const std::size_t length = reason.copy(status.shortage.data(), status.shortage.size());
@@ -113,30 +85,82 @@ void WorkerEnd::post(std::vector<Outgoing> parts) {
 }
 
 Part WorkerEnd::hand_over(Outgoing part) {
-  if (!part.block) return Part::streamed(std::move(part.bytes));
   const bool ours_alone =
-      part.block.use_count() == 1 && !(part.route == Route::kInPlace && part.block->seen_by_fork());
-  if (!ours_alone) {
-    std::shared_ptr<Lease> copy = allocate(part.bytes.size);
-    if (!copy) return Part::streamed({part.bytes.data, part.bytes.size, std::move(part.block)});
-    copy_for_peer(copy->data(), part.bytes.data, part.bytes.size, part.bytes.size);
-    part = {{copy->data(), part.bytes.size, nullptr}, copy, Route::kCopied};
-  }
-  part.block->surrender();
+      !part.block || (part.block.use_count() == 1 &&
+                      !(part.route == Route::kInPlace && part.block->seen_by_fork()));
+  if (!ours_alone) part = copy_of(part.bytes.span());
+  if (!part.block) return Part::streamed(std::move(part.bytes));
   const auto within = static_cast<std::size_t>(part.bytes.data - part.block->data());
-  return {{part.bytes.size, part.block->offset() + within, part.block->slot(), part.route}, {}};
+  const Range bytes{part.block->offset() + within, part.bytes.size};
+  part.block->surrender(arena_->block_around(bytes));
+  return {{bytes.size, bytes.offset, part.route}, {}};
 }
 
-std::optional<Message> WorkerEnd::next_task() {
+void WorkerEnd::note_batch(std::span<const Outgoing> parts) {
+  std::size_t bytes = 0;
+  for (const Outgoing& part : parts) bytes += part.bytes.size;
+  const std::lock_guard lock(mutex_);
+  // A collate may use blocks that it does not send.
+  arena_->demand().note_batch(std::max(bytes, held_at_most_ - held_before_task_));
+}
+
+void WorkerEnd::become(Activity activity) {
+  arena_->demand().change(std::exchange(activity_, activity), activity);
+}
+
+bool WorkerEnd::task_ready() {
+  if (activity_ == Activity::kLoading) {
+    become(Activity::kBetweenTasks);
+    arena_->trim();
+  }
+  results_.check();
+  if (ready_task_) return true;
   std::optional<Message> task = tasks_.poll();
-  if (!task) return task;
+  if (!task) return false;
   if (task->size() != 1 || task->front().record.route != Route::kStreamed) {
     throw CorruptSegment("a task is not one streamed part");
+  }
+  ready_task_ = std::move(task->front().bytes);
+  return true;
+}
+
+Bytes WorkerEnd::take_task() {
+  Bytes task = std::exchange(ready_task_, {}).value();
+  become(Activity::kLoading);
+  reap_forks_lazily();
+  {
+    const std::lock_guard lock(mutex_);
+    held_at_most_ = held_before_task_ = ledger_->held_bytes();
   }
   enter(Phase::kLoading);
   // Release: pairs with TrainerEnd::drained, which must not see this count with the old phase.
   header().status.tasks_taken.store(++tasks_taken_, std::memory_order_release);
   return task;
+}
+
+void WorkerEnd::pause() {
+  const bool sent = results_.idle();
+  results_.check();
+  enter(sent ? Phase::kIdle : Phase::kSending);
+}
+
+void WorkerEnd::rest() {
+  if (activity_ != Activity::kResting) become(Activity::kResting);
+  tasks_at_rest_ = arena_->demand().tasks();
+  arena_->trim();
+}
+
+void WorkerEnd::expire() {
+  if (arena_->demand().tasks() == tasks_at_rest_) arena_->demand().expire(tasks_at_rest_);
+  reap_forks();
+  arena_->trim();
+}
+
+bool WorkerEnd::wanted() const {
+  const RingControl& results = header().results;
+  return arena_->demand().trainer_waits() && results_.idle() &&
+         results.written.load(std::memory_order_relaxed) ==
+             results.consumed.load(std::memory_order_relaxed);
 }
 
 void WorkerEnd::stop() const {

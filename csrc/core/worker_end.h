@@ -1,15 +1,13 @@
-// The worker's side of a segment: it reads tasks, allocates blocks and writes results.
-// Not thread-safe, except for take_free(), wait(), ordered() and stop(). The leases that it gives
-// out are.
+// The worker's side of its segment and of the arena: it reads tasks, allocates blocks and writes
+// results, and never waits. Not thread-safe, except for allocate(), block_holding(), wait(),
+// ordered() and stop(). The leases that it gives out are.
 #pragma once
 
 #include <chrono>
-#include <functional>
 #include <mutex>
 
-#include "core/arena.h"
 #include "core/lease.h"
-#include "core/message.h"
+#include "core/sender.h"
 
 namespace shmloader {
 
@@ -25,30 +23,35 @@ struct Outgoing {
 
 class WorkerEnd {
  public:
-  // Returns why the host cannot spare so many more bytes, or "" if it can. It may call back in.
-  using Budget = std::function<std::string(std::size_t)>;
+  WorkerEnd(const Segment& segment, std::shared_ptr<Arena> arena, Doorbell own_bell,
+            Doorbell trainer_bell);
 
-  // With no budget, the arena is what the file holds now and never grows.
-  WorkerEnd(Segment segment, std::size_t control_bytes, Doorbell own_bell, Doorbell trainer_bell,
-            Budget budget);
-
-  // Returns null if there is no room. Never waits.
+  // Returns null if there is no room.
   std::shared_ptr<Lease> allocate(std::size_t size);
-  // The two halves of that. Only make_room() grows the arena, and so calls the budget.
-  void make_room(std::size_t size);
-  std::shared_ptr<Lease> take_free(std::size_t size);
   Outgoing copy_of(std::span<const std::byte> bytes);
   // The block from allocate() that holds all of `bytes`, if any.
   std::shared_ptr<Lease> block_holding(std::span<const std::byte> bytes) const;
 
-  // Queues a result. A block goes to the trainer as it is only if nothing else in the worker
-  // refers to it; otherwise its bytes are copied. So no block is ever open to both sides.
+  // Sends a result. A block goes to the trainer as it is only if nothing else in the worker refers
+  // to it; otherwise its bytes are copied. So no block is ever open to both sides.
   void post(std::vector<Outgoing> parts);
-  // Returns true once all that was posted is in the ring; if not, wait() and call again.
-  bool pump() { return results_.pump(); }
+  // Tells the other workers what size of batch to expect.
+  void note_batch(std::span<const Outgoing> parts);
 
-  // Returns nothing if no whole task is there yet; then wait() if arm() says so, and call again.
-  std::optional<Message> next_task();
+  // Ends the last task. Returns false if no whole task is there yet; then wait() if arm() says so,
+  // and call again.
+  bool task_ready();
+  // Starts the task that is ready.
+  Bytes take_task();
+  // Counts the time from now on as idle, or as sending while a result waits for room in the ring.
+  void pause();
+  // Until the next task, this worker needs no spare memory.
+  void rest();
+  // If no worker has started a task since rest(), none does.
+  void expire();
+  // Whether the training loop waits, and has read all that this worker has loaded.
+  bool wanted() const;
+
   bool arm() { return tasks_.ring().arm(); }
   void wait(int timeout_ms) const { own_bell_.wait(timeout_ms); }
 
@@ -62,7 +65,9 @@ class WorkerEnd {
     header().status.interrupts.fetch_add(1, std::memory_order_relaxed);
   }
   void enter(Phase phase);
-  const Segment& segment() const { return segment_; }
+  // Only the first reason is kept.
+  void note_shortage(const std::string& reason);
+  Arena& arena() const { return *arena_; }
   // Whether this object is a forked child's copy, which must not be used.
   bool inherited() const { return owner_ != this_process(); }
 
@@ -70,27 +75,30 @@ class WorkerEnd {
   using Clock = std::chrono::steady_clock;
 
   Header& header() const { return control_.header(); }
-  void note_shortage(const std::string& reason);
+  void prefault_once(const Lease& block);
+  void become(Activity activity);
   Part hand_over(Outgoing part);
 
   pid_t owner_ = this_process();
-  Segment segment_;
   std::shared_ptr<Mapping> control_mapping_;
   Control control_;
   Doorbell own_bell_;
   Doorbell trainer_bell_;
   MessageReader tasks_;
-  MessageWriter results_;
+  Sender results_;
 
-  Budget budget_;
+  std::shared_ptr<Arena> arena_;
   std::shared_ptr<Ledger> ledger_;
-  std::mutex arena_mutex_;  // Guards the rest of this group. Not held while the budget runs.
-  Arena arena_;
-  std::shared_ptr<Mapping> mapping_;  // Covers the arena. Leases keep earlier, shorter ones alive.
-  std::size_t prefaulted_;            // In mapping_, up to this offset.
-  std::size_t refused_step_ = 0;
-  Clock::time_point retry_at_;
+  std::mutex mutex_;  // Guards the rest of this group, and the shortage in the header.
+  Clock::time_point grow_again_at_;
+  std::vector<bool> prefaulted_;        // By granule.
+  std::uint64_t prefaulted_as_of_ = 0;  // The count of discards and new mappings.
+  std::size_t held_before_task_ = 0;
+  std::size_t held_at_most_ = 0;  // During the task.
 
+  std::optional<Bytes> ready_task_;
+  Activity activity_ = Activity::kBetweenTasks;
+  std::uint64_t tasks_at_rest_ = 0;  // Of all the workers.
   std::uint64_t tasks_taken_ = 0;
   Phase phase_ = Phase::kStartUp;
   Clock::time_point phase_start_ = Clock::now();

@@ -1,9 +1,12 @@
 #include "python/codec.h"
 
 #include <bit>
+#include <memory_resource>
 #include <string>
 #include <unordered_map>
 
+#include "core/copy.h"
+#include "core/steering.h"
 #include "python/leaves.h"
 
 namespace shmloader {
@@ -36,8 +39,6 @@ class PlainPickler {
                         kEmptyList = ']', kAppends = 'e', kEmptyDict = '}', kSetItems = 'u',
                         kMemoize = '\x94', kLongBinGet = 'j', kNextBuffer = '\x97', kStop = '.';
   static constexpr int kMaxDepth = 64;
-  // Shorter strings are cheaper to repeat than to look up.
-  static constexpr Py_ssize_t kShortString = 48;
 
   bool save(PyObject* object, int depth) {
     if (object == Py_None || PyBool_Check(object)) {
@@ -48,9 +49,6 @@ class PlainPickler {
     if (PyFloat_CheckExact(object)) {
       put(kBinFloat, __builtin_bswap64(std::bit_cast<std::uint64_t>(PyFloat_AS_DOUBLE(object))));
       return true;
-    }
-    if (PyUnicode_CheckExact(object) && PyUnicode_GET_LENGTH(object) < kShortString) {
-      return save_string(object);
     }
     const bool may_recur = Py_REFCNT(object) > 1;
     if (const auto seen = may_recur ? memo_.find(object) : memo_.end(); seen != memo_.end()) {
@@ -176,7 +174,10 @@ class PlainPickler {
 
   Draft& draft_;
   std::string out_;
-  std::unordered_map<PyObject*, std::pair<std::uint32_t, py::object>> memo_;
+  // A batch of words has an entry for each, so they come from a buffer and not from malloc.
+  std::array<std::byte, 2 * KiB> first_entries_;
+  std::pmr::monotonic_buffer_resource entries_{first_entries_.data(), first_entries_.size()};
+  std::pmr::unordered_map<PyObject*, std::pair<std::uint32_t, py::object>> memo_{&entries_};
 };
 
 }  // namespace
@@ -187,10 +188,42 @@ bool Draft::add_leaf(py::handle object) {
   py::object owner;
   std::optional<View> view = describe_leaf(object, owner);
   if (!view) return false;
-  sources_->push_back(std::move(owner));
+  // One that found no room in the arena can be streamed as it is: nothing else will write to it.
+  if (const Bytes* bytes = bare_leaf_bytes(object);
+      bytes && bytes->size >= kInlineBytes && end_ && !end_->block_holding(bytes->span())) {
+    parcel_.ready.emplace(parcel_.views.size(), Outgoing{*bytes, nullptr, Route::kStreamed});
+  }
+  owners_.push_back(std::move(owner));
   leaves_.push_back(py::reinterpret_borrow<py::object>(object));
   parcel_.views.push_back(std::move(*view));
   return true;
+}
+
+bool Draft::add_array(py::handle array) {
+  if (!add_leaf(array)) return false;
+  View& view = parcel_.views.back();
+  locate_leaf(view, owners_.back());
+  const std::size_t size = view.element_bytes();
+  const bool contiguous = view.c_contiguous();
+  if (!end_ || size < kInlineBytes) return true;
+  // An array over shmloader.empty() is sent where it lies.
+  const std::shared_ptr<Lease> block =
+      contiguous ? end_->block_holding({view.data, size}) : nullptr;
+  if (block && Steering::instance().size_of(block->data()) == 0) return true;
+  Outgoing copy = Outgoing::blank(end_->allocate(size), size);
+  contiguous ? copy_for_peer(copy.bytes.data, view.data, size, size)
+             : gather(view, copy.bytes.data);
+  view.strides = view.compacted_strides();
+  view.data = copy.bytes.data;
+  owners_.back() = {};
+  parcel_.ready.emplace(parcel_.views.size() - 1, std::move(copy));
+  return true;
+}
+
+void Draft::locate() {
+  for (std::size_t i = 0; i < owners_.size(); ++i) {
+    if (owners_[i]) locate_leaf(parcel_.views[i], owners_[i]);
+  }
 }
 
 void Draft::write(const py::object& chunk) {
@@ -202,7 +235,7 @@ void Draft::write(const py::object& chunk) {
   }
   parcel_.skeleton.emplace_back(reinterpret_cast<const std::byte*>(PyBytes_AS_STRING(bytes.ptr())),
                                 static_cast<std::size_t>(PyBytes_GET_SIZE(bytes.ptr())));
-  sources_->push_back(std::move(bytes));
+  chunks_.push_back(std::move(bytes));
 }
 
 py::object decode(Unpacked& parcel) {

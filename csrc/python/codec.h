@@ -10,27 +10,35 @@ namespace shmloader {
 // One object on its way out. Written by add_plain(), or else by a Pickler through the rest.
 class Draft {
  public:
+  // `end`, if any, gives the blocks for add_array().
+  explicit Draft(std::shared_ptr<WorkerEnd> end = nullptr) : end_(std::move(end)) {}
+
   // Takes nested tuples, lists and dicts of scalars, strings and leaves, which is most batches.
   // Returns false at anything else, and the draft is then of no use.
   bool add_plain(py::handle object);
 
   // Returns false unless `object` is a plain tensor or array.
   bool add_leaf(py::handle object);
+  // The same, but it takes a large array's bytes now, as pickle does. A later __getstate__ of the
+  // batch may use the array's memory again.
+  bool add_array(py::handle array);
   // The file protocol: appends to the skeleton.
   void write(const py::object& chunk);
 
+  // Gives each view its address, as locate_leaf() does. The parcel must be packed straight after.
+  void locate();
   Parcel& parcel() { return parcel_; }
   bool is_plain() const { return plain_; }
   // The tensor or array of each of the parcel's views.
   const std::vector<py::object>& leaves() const { return leaves_; }
-  // Keeps alive all that the parcel points to. To be dropped with the GIL held.
-  std::shared_ptr<void> sources() const { return sources_; }
 
  private:
+  std::shared_ptr<WorkerEnd> end_;
   Parcel parcel_;
   bool plain_ = false;
   std::vector<py::object> leaves_;
-  std::shared_ptr<std::vector<py::object>> sources_ = std::make_shared<std::vector<py::object>>();
+  std::vector<py::object> owners_;  // Of each view's bytes. Null if they are copied already.
+  std::vector<py::object> chunks_;  // Of the skeleton.
 };
 
 py::object decode(Unpacked& parcel);

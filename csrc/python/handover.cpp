@@ -2,6 +2,8 @@
 
 #include <pybind11/numpy.h>
 
+#include <set>
+
 #include "core/steering.h"
 #include "python/allocators.h"
 

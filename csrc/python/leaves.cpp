@@ -46,16 +46,18 @@ std::optional<View> describe_tensor(py::handle tensor, py::object& storage) {
   view.strides = to_ints(t.stride.call(tensor), item_size);
   // torch keeps one Python object for a storage, for as long as we hold it.
   view.storage = reinterpret_cast<std::uintptr_t>(storage.ptr());
-  if (view.element_bytes() == 0) return view;
-
   view.storage_offset = static_cast<std::size_t>(to_int(t.storage_offset.call(tensor)) * item_size);
-  auto* const base = reinterpret_cast<std::byte*>(to_int(call_method(storage, t.data_ptr)));
-  const auto size = static_cast<std::size_t>(to_int(call_method(storage, t.nbytes)));
+  return view;
+}
+
+void locate_tensor(View& view, py::handle storage) {
+  if (view.element_bytes() == 0) return;
+  auto* const base = reinterpret_cast<std::byte*>(to_int(torch->storage_data.call(storage)));
+  const auto size = static_cast<std::size_t>(to_int(torch->storage_bytes.call(storage)));
   if (base == nullptr || view.storage_offset + view.span_bytes() > size) {
     throw py::value_error("the tensor's storage does not hold all of its elements");
   }
   view.data = base + view.storage_offset;
-  return view;
 }
 
 std::optional<View> describe_array(const py::array& array) {
@@ -201,15 +203,30 @@ std::optional<View> describe_leaf(py::handle object, py::object& owner) {
   return static_cast<BareLeaf*>(PyCapsule_GetPointer(object.ptr(), kBareLeaf))->view;
 }
 
+void locate_leaf(View& view, py::handle owner) {
+  if (view.storage != 0) return locate_tensor(view, owner);
+  if (!is_array(view)) return;  // Nothing can move a bare leaf.
+  // resize() changes an array's shape along with its address.
+  std::optional<View> now = describe_array(py::reinterpret_borrow<py::array>(owner));
+  if (!now) throw py::value_error("the array's dtype changed while it was being sent");
+  view = std::move(*now);
+}
+
+const Bytes* bare_leaf_bytes(py::handle object) {
+  if (!PyCapsule_IsValid(object.ptr(), kBareLeaf)) return nullptr;
+  return &static_cast<BareLeaf*>(PyCapsule_GetPointer(object.ptr(), kBareLeaf))->bytes;
+}
+
+bool is_array(const View& view) { return (view.tag & ~kDtypeMask) != kTensor; }
+
 py::list build_leaves(Unpacked& parcel) {
   py::list leaves;
   std::vector<py::object> storages(parcel.regions.size() + 1);
   parcel.regions.emplace_back();  // Stands in for the region of an empty view.
   for (View& view : parcel.views) {
     const std::size_t region = std::min<std::size_t>(view.region, parcel.regions.size() - 1);
-    leaves.append((view.tag & ~kDtypeMask) == kTensor
-                      ? build_tensor(view, parcel.regions[region], storages[region])
-                      : build_array(view, parcel.regions[region]));
+    leaves.append(is_array(view) ? build_array(view, parcel.regions[region])
+                                 : build_tensor(view, parcel.regions[region], storages[region]));
   }
   return leaves;
 }

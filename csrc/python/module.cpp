@@ -60,7 +60,8 @@ void bind_basics(py::module_& m) {
         return directory ? Segment::in_directory(*directory) : Segment::in_memory();
       }))
       .def("fileno", &Segment::fd)
-      .def("commit", &Segment::commit);
+      .def("commit", py::overload_cast<std::size_t>(&Segment::commit));
+  m.def("arena_table_bytes", Arena::table_bytes);
   py::class_<Doorbell, std::shared_ptr<Doorbell>>(m, "Doorbell")
       .def(py::init<>())
       .def("fileno", &Doorbell::fd)
@@ -73,6 +74,8 @@ void bind_basics(py::module_& m) {
   py::class_<Draft>(m, "Draft")
       .def(py::init<>())
       .def("add_leaf", &Draft::add_leaf)
+      .def("add_array", &Draft::add_array)
+      .def("locate", &Draft::locate)
       .def("write", &Draft::write);
 }
 
@@ -81,8 +84,20 @@ void bind_trainer(py::module_& m) {
       .def_readonly("phase", &WorkerStatus::phase)
       .def_readonly("interrupts", &WorkerStatus::interrupts)
       .def_readonly("nanoseconds", &WorkerStatus::nanoseconds)
-      .def_readonly("peak_bytes", &WorkerStatus::peak_bytes)
-      .def_readonly("segment_bytes", &WorkerStatus::segment_bytes);
+      .def_readonly("control_bytes", &WorkerStatus::control_bytes)
+      .def_readonly("arena_peak_used", &WorkerStatus::arena_peak_used)
+      .def_readonly("arena_peak_bytes", &WorkerStatus::arena_peak_bytes);
+
+  py::class_<TrainerArena, std::shared_ptr<TrainerArena>>(m, "TrainerArena")
+      .def(py::init([](const Segment& file, std::size_t size, bool grows, std::size_t depth) {
+        return std::make_shared<TrainerArena>(Segment(Descriptor::duplicate(file.fd())),
+                                              Arena::Shape{size, grows, depth});
+      }))
+      .def("fileno", [](const TrainerArena& side) { return side.arena().file()->fd(); })
+      .def("shape", [](const TrainerArena& side) {
+        const auto [size, grows, depth] = side.arena().shape();
+        return std::tuple(size, grows, depth);
+      });
 
   py::class_<TrainerLink, std::shared_ptr<TrainerLink>>(m, "TrainerLink")
       .def("send_plain", &TrainerLink::send_plain)
@@ -90,6 +105,8 @@ void bind_trainer(py::module_& m) {
       .def("order", &TrainerLink::order)
       .def("close", &TrainerLink::close)
       .def("status", &TrainerLink::status)
+      .def("arena",
+           [](const TrainerLink& link) { return link.end() ? link.end()->arena() : nullptr; })
       .def("batches", [](const TrainerLink& link) { return link.received().batches; })
       .def("bytes", [](const TrainerLink& link) { return link.received().bytes; })
       .def("drained", [](const TrainerLink& link) { return link.drained(); })
@@ -112,28 +129,56 @@ void bind_trainer(py::module_& m) {
   py::class_<Inbox>(m, "Inbox")
       .def(py::init<>())
       .def("connect",
-           [](Inbox& inbox, const Segment& segment, std::size_t control_bytes, std::size_t depth) {
+           [](Inbox& inbox, const Segment& segment, std::shared_ptr<TrainerArena> arena) {
              auto link = std::make_shared<TrainerLink>(std::make_unique<TrainerEnd>(
-                 Segment(Descriptor::duplicate(segment.fd())), control_bytes, inbox.bell(), depth));
+                 Segment(Descriptor::duplicate(segment.fd())), std::move(arena), inbox.bell()));
              inbox.add(link);
              return link;
            })
       .def("receive", &Inbox::receive)
       .def("interrupt", &Inbox::interrupt)
-      .def("take_streamed", &Inbox::take_streamed);
+      .def("set_waiting",
+           [](const Inbox& inbox, bool waiting) {
+             if (Demand* demand = inbox.demand()) demand->set_trainer_waits(waiting);
+           })
+      .def("note_copies",
+           [](const Inbox& inbox) {
+             if (Demand* demand = inbox.demand()) demand->note_copies();
+           })
+      .def("take_shortage", &Inbox::take_shortage);
 }
 
 void bind_worker(py::module_& m) {
   py::class_<WorkerLink>(m, "WorkerLink")
-      .def(py::init([](int segment, int own_bell, int trainer_bell, std::size_t control_bytes,
-                       WorkerEnd::Budget budget, py::function owned_bytes) {
-        return WorkerLink(std::make_shared<WorkerEnd>(
-                              Segment(Descriptor::duplicate(segment)), control_bytes,
-                              Doorbell(Descriptor::duplicate(own_bell)),
-                              Doorbell(Descriptor::duplicate(trainer_bell)), std::move(budget)),
-                          Handover(std::move(owned_bytes)));
+      .def(py::init([](int segment, int own_bell, int trainer_bell, int arena_file,
+                       std::tuple<std::size_t, bool, std::size_t> shape, py::function owned_bytes) {
+        const auto [size, grows, depth] = shape;
+        auto arena = std::make_shared<Arena>(Segment(Descriptor::duplicate(arena_file)),
+                                             Arena::Shape{size, grows, depth});
+        return WorkerLink(
+            std::make_shared<WorkerEnd>(Segment(Descriptor::duplicate(segment)), std::move(arena),
+                                        Doorbell(Descriptor::duplicate(own_bell)),
+                                        Doorbell(Descriptor::duplicate(trainer_bell))),
+            Handover(std::move(owned_bytes)));
       }))
-      .def("next_task", &WorkerLink::next_task)
+      .def("await_task", &WorkerLink::await_task)
+      .def("take_task", &WorkerLink::take_task)
+      .def("pause", [](const WorkerLink& link) { link.end()->pause(); })
+      .def("rest", [](const WorkerLink& link) { link.end()->rest(); })
+      .def("expire", [](const WorkerLink& link) { link.end()->expire(); })
+      .def("wanted", [](const WorkerLink& link) { return link.end()->wanted(); })
+      .def("note_shortage",
+           [](const WorkerLink& link, const std::string& what) { link.end()->note_shortage(what); })
+      .def("batch_bytes",
+           [](const WorkerLink& link) { return link.end()->arena().demand().batch_bytes(); })
+      .def("loading", [](const WorkerLink& link) { return link.end()->arena().demand().loading(); })
+      .def("spare_bytes", [](const WorkerLink& link) { return link.end()->arena().spare(); })
+      .def("cap_spare",
+           [](const WorkerLink& link, std::size_t bytes) {
+             link.end()->arena().demand().cap_spare(bytes);
+             link.end()->arena().trim();
+           })
+      .def("draft", [](const WorkerLink& link) { return Draft(link.end()); })
       .def("send_plain", &WorkerLink::send_plain)
       .def("send",
            [](WorkerLink& link, Draft& draft, std::optional<std::int64_t> ticket, bool is_batch) {

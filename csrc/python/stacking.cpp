@@ -7,30 +7,9 @@
 namespace shmloader {
 namespace {
 
-// Samples of one dtype and shape, each of which is one run of bytes.
-struct Rows {
-  View first;
-  std::vector<const std::byte*> starts;
-};
-
-// Costs several times what torch.stack does for a sample, so only large ones repay it.
-bool find_rows_through_python(const py::tuple& samples, Rows& rows) {
-  for (const py::handle sample : samples) {
-    py::object storage;
-    std::optional<View> view = describe_leaf(sample, storage);
-    if (!view || !view->c_contiguous() || view->element_bytes() < kInlineBytes) return false;
-    rows.starts.push_back(view->data);
-    if (rows.starts.size() == 1) rows.first = *view;
-    if (view->tag != rows.first.tag || view->shape != rows.first.shape) return false;
-  }
-  return true;
-}
-
 // A tensor with no memory, such as a functional one, gives its offset as its address.
-bool has_memory(py::handle tensor, const dlpack::Tensor& sample) {
-  const auto address = reinterpret_cast<std::intptr_t>(sample.data);
-  return address >> 40 != 0 ||
-         address != to_int(torch->storage_offset.call(tensor)) * sample.dtype.bits / 8;
+bool may_lack_memory(const dlpack::Tensor& sample) {
+  return reinterpret_cast<std::uintptr_t>(sample.data) >> 40 == 0;
 }
 
 bool is_row(const dlpack::Tensor& sample, const View& first) {
@@ -44,44 +23,65 @@ bool is_row(const dlpack::Tensor& sample, const View& first) {
   return true;
 }
 
-bool find_rows_through_dlpack(const py::tuple& samples, Rows& rows) {
-  const Torch& t = *torch;
-  const Dtype& dtype = t.dtypes[rows.first.tag];
-  // What DLPack does not tell: it takes a type narrower than a byte for an 8-bit one. This comes
-  // first, as these calls let other threads run.
-  for (const py::handle sample : samples) {
-    if (is_true(t.requires_grad.get(sample)) || is_true(t.is_neg.call(sample)) ||
-        (dtype.item_size == 1 && !t.dtype.get(sample).is(dtype.object))) {
-      return false;
-    }
-  }
-  for (const py::handle sample : samples) {
-    dlpack::Tensor view;
-    if (t.exchange->view_of(sample.ptr(), &view) != 0) {
-      PyErr_Clear();  // It has no bytes of its own: it is sparse, say.
-      return false;
-    }
-    if (rows.starts.empty()) rows.first.shape.assign(view.shape, view.shape + view.dims);
-    if (view.dtype != dtype.in_dlpack || !is_row(view, rows.first) || !has_memory(sample, view))
-      return false;
-    rows.starts.push_back(static_cast<const std::byte*>(view.data) + view.byte_offset);
-  }
-  return true;
+bool view_through_dlpack(py::handle tensor, dlpack::Tensor& view) {
+  if (torch->exchange->view_of(tensor.ptr(), &view) == 0) return true;
+  PyErr_Clear();  // It has no bytes of its own: it is sparse, say.
+  return false;
 }
 
-bool find_rows(const py::tuple& samples, Rows& rows) {
+// The two functions below return where `sample` lies, or null unless it is one run of bytes with
+// the dtype and shape of `row`. The address holds until Python code runs or the GIL is released.
+
+const std::byte* locate_through_dlpack(py::handle sample, const View& row) {
+  dlpack::Tensor view;
+  if (!view_through_dlpack(sample, view)) return nullptr;
+  if (may_lack_memory(view)) {
+    const std::int64_t offset = to_int(torch->storage_offset.call(sample)) * view.dtype.bits / 8;
+    if (!view_through_dlpack(sample, view)) return nullptr;
+    if (reinterpret_cast<std::intptr_t>(view.data) == offset) return nullptr;
+  }
+  if (view.dtype != torch->dtypes[row.tag].in_dlpack || !is_row(view, row)) return nullptr;
+  return static_cast<const std::byte*>(view.data) + view.byte_offset;
+}
+
+const std::byte* locate_through_python(py::handle sample, const View& row, py::object& storage) {
+  std::optional<View> view = describe_leaf(sample, storage);
+  if (!view || !view->c_contiguous() || view->tag != row.tag || view->shape != row.shape) {
+    return nullptr;
+  }
+  locate_leaf(*view, storage);
+  return view->data;
+}
+
+// What each sample must be like, or nothing if the column is torch's to stack.
+std::optional<View> describe_row(const py::tuple& samples) {
   const Torch& t = *torch;
   const auto is_tensor = [&](py::handle sample) {
     return py::type::handle_of(sample).is(t.tensor);
   };
-  if (samples.empty() || !std::all_of(samples.begin(), samples.end(), is_tensor)) return false;
+  if (samples.empty() || !std::all_of(samples.begin(), samples.end(), is_tensor)) return {};
   const std::optional<std::uint32_t> tag = t.tag_of(t.dtype.get(samples[0]));
-  if (!tag) return false;
-  rows.starts.reserve(samples.size());
-  rows.first.tag = *tag;
-  rows.first.item_size = t.dtypes[*tag].item_size;
-  return t.dtypes[*tag].in_dlpack ? find_rows_through_dlpack(samples, rows)
-                                  : find_rows_through_python(samples, rows);
+  if (!tag) return {};
+  const Dtype& dtype = t.dtypes[*tag];
+  if (!dtype.in_dlpack) {
+    py::object storage;
+    std::optional<View> row = describe_leaf(samples[0], storage);
+    // This way costs several times what torch.stack does for a sample, so only large ones repay it.
+    if (!row || !row->c_contiguous() || row->element_bytes() < kInlineBytes) return {};
+    return View{nullptr, *tag, dtype.item_size, std::move(row->shape), {}};
+  }
+  // What DLPack does not tell: it takes a type narrower than a byte for an 8-bit one.
+  for (const py::handle sample : samples) {
+    if (is_true(t.requires_grad.get(sample)) || is_true(t.is_neg.call(sample)) ||
+        (dtype.item_size == 1 && !t.dtype.get(sample).is(dtype.object))) {
+      return {};
+    }
+  }
+  dlpack::Tensor first;
+  if (!view_through_dlpack(samples[0], first)) return {};
+  View row{nullptr, *tag, dtype.item_size, {first.shape, first.shape + first.dims}, {}};
+  if (!is_row(first, row)) return {};
+  return row;
 }
 
 // Null for what torch makes under a torch.func transform.
@@ -115,23 +115,24 @@ std::pair<py::object, std::byte*> new_column(const Stacker& stacker, View view) 
 }  // namespace
 
 py::object Stacker::tensors(const py::tuple& samples) const {
-  Rows rows;
-  if (!find_rows(samples, rows)) return {};
-  const std::size_t size = rows.first.element_bytes();
+  const std::optional<View> row = describe_row(samples);
+  const std::size_t size = row ? row->element_bytes() : 0;
   if (size == 0) return {};
-  rows.first.shape.insert(rows.first.shape.begin(), std::ssize(rows.starts));
-  const auto [column, data] = new_column(*this, std::move(rows.first));
+  View stacked = *row;
+  stacked.shape.insert(stacked.shape.begin(), std::ssize(samples));
+  const auto [column, data] = new_column(*this, std::move(stacked));
   if (data == nullptr) return {};
-  const std::size_t total = size * rows.starts.size();
-  std::byte* into = data;
-  const auto copy = [&] {
-    for (const std::byte* row : rows.starts) {
-      copy_for_peer(into, row, size, total);
-      into += size;
-    }
-  };
-  // A long copy lets the dataset's own threads run.
-  total < kBypassCacheBytes ? copy() : without_gil(copy);
+  // Each sample is copied straight after it is located, with the GIL held. Another thread could
+  // otherwise move it and free its memory, as a multiprocessing queue's feeder does.
+  const bool in_dlpack = torch->dtypes[row->tag].in_dlpack.has_value();
+  for (std::byte* into = data; const py::handle sample : samples) {
+    py::object storage;
+    const std::byte* const from = in_dlpack ? locate_through_dlpack(sample, *row)
+                                            : locate_through_python(sample, *row, storage);
+    if (from == nullptr) return {};
+    copy_for_peer(into, from, size, size * samples.size());
+    into += size;
+  }
   return column;
 }
 

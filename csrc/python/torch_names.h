@@ -33,9 +33,12 @@ struct Torch {
       requires_grad{tensor, "requires_grad"}, is_conj{tensor, "is_conj"}, is_neg{tensor, "is_neg"},
       dtype{tensor, "dtype"}, shape{tensor, "shape"}, stride{tensor, "stride"},
       storage_offset{tensor, "storage_offset"}, untyped_storage{tensor, "untyped_storage"};
+  // Native, and they keep the GIL.
+  Member storage_data{module.attr("UntypedStorage"), "data_ptr"},
+      storage_bytes{module.attr("UntypedStorage"), "nbytes"};
   py::handle is_shared = interned("is_shared"), data_ptr = interned("data_ptr"),
-             nbytes = interned("nbytes"), as_strided_ = interned("as_strided_"),
-             set_ = interned("set_"), memory = interned("_shmloader_memory");
+             as_strided_ = interned("as_strided_"), set_ = interned("set_"),
+             memory = interned("_shmloader_memory");
 
   std::optional<std::uint32_t> tag_of(py::handle dtype_object) const;
 };

@@ -1,5 +1,7 @@
 #include "python/trainer_link.h"
 
+#include "python/leaves.h"
+
 namespace shmloader {
 
 bool TrainerLink::send_plain(py::handle task) {
@@ -10,6 +12,7 @@ bool TrainerLink::send_plain(py::handle task) {
 }
 
 void TrainerLink::send(Draft& draft) {
+  draft.locate();
   if (end()) end()->post(pack_flat(draft.parcel()));
 }
 
@@ -57,6 +60,13 @@ void Inbox::interrupt() {
   bell_->ring();
 }
 
+Demand* Inbox::demand() const {
+  for (const auto& link : links_) {
+    if (link->end()) return &link->end()->arena()->arena().demand();
+  }
+  return nullptr;
+}
+
 py::object Inbox::poll() {
   // In turn, so that a fast worker cannot starve the others.
   for (std::size_t tried = 0; tried < links_.size(); ++tried) {
@@ -72,7 +82,17 @@ py::object Inbox::poll() {
 
 py::object Inbox::take(std::size_t position, const Message& message) {
   TrainerLink& link = *links_[position];
+  if (link.end()->has_shortage() && !std::exchange(shortage_seen_, true)) shortage_ = true;
   Unpacked parcel = unpack(message);
+  Route route = route_of(message);
+  for (View& view : parcel.views) {
+    if (!is_array(view) || view.region == View::kNoRegion) continue;
+    Bytes& region = parcel.regions[view.region];
+    if (region.size < kInlineBytes) continue;
+    region = link.end()->arena()->as_private(std::move(region));
+    if (view.data != region.data + view.offset) route = std::max(route, Route::kCopied);
+    view.data = region.data + view.offset;
+  }
   py::object item;
   try {
     item = decode(parcel);
@@ -86,10 +106,8 @@ py::object Inbox::take(std::size_t position, const Message& message) {
     throw py::error_already_set();
   }
   if (parcel.label.is_batch) {
-    const Route route = route_of(message);
     ++link.received_.batches[static_cast<std::size_t>(route)];
     for (const Part& part : message) link.received_.bytes += part.bytes.size;
-    streamed_ |= route == Route::kStreamed;
   }
   return item;
 }

@@ -47,8 +47,10 @@ class Inbox {
 
   void add(std::shared_ptr<TrainerLink> link) { links_.push_back(std::move(link)); }
   const std::shared_ptr<Doorbell>& bell() const { return bell_; }
-  // Whether a batch was streamed since the last call.
-  bool take_streamed() { return std::exchange(streamed_, false); }
+  // True once, after the first result of a worker that has had to slow down.
+  bool take_shortage() { return std::exchange(shortage_, false); }
+  // Null once every link is closed.
+  Demand* demand() const;
 
   static inline py::handle decode_error;
 
@@ -63,7 +65,8 @@ class Inbox {
   Spinner spinner_;
   std::size_t next_ = 0;
   bool interrupted_ = false;
-  bool streamed_ = false;
+  bool shortage_ = false;
+  bool shortage_seen_ = false;
 };
 
 }  // namespace shmloader

@@ -10,29 +10,33 @@ void WorkerLink::check_owner() const {
   if (end_->inherited()) throw std::runtime_error("a process forked by a worker cannot act as it");
 }
 
-py::object WorkerLink::next_task(std::optional<double> timeout) {
+bool WorkerLink::await_task(double seconds) {
   flush();
-  const Deadline deadline(timeout);
+  const Deadline deadline(seconds);
   for (bool waited = false; !end_->ordered(kStop); waited = true) {
     const bool last_look = end_->ordered(kFinish);
-    if (std::optional<Message> task = end_->next_task()) {
+    if (end_->task_ready()) {
       if (waited) spinner_.learn_from(deadline);
-      py::object decoded = decode_task(std::move(task->front().bytes));
-      Steering::instance().open(end_);
-      return decoded;
+      return true;
     }
-    end_->enter(Phase::kIdle);
+    end_->pause();
     if (spinner_.spin(deadline) || !end_->arm()) continue;
     if (last_look) break;
     const int ms = deadline.remaining_ms();
     if (ms == 0) {
       spinner_.learn_from(deadline);
-      py::set_error(py::module_::import("queue").attr("Empty"), "");
-      throw py::error_already_set();
+      return false;
     }
     without_gil([&] { end_->wait(ms); });
   }
-  return py::none();
+  return true;
+}
+
+py::object WorkerLink::take_task() {
+  if (end_->ordered(kStop) || !end_->task_ready()) return py::none();
+  py::object task = decode_task(end_->take_task());
+  Steering::instance().open(end_);
+  return task;
 }
 
 bool WorkerLink::send_plain(py::handle item) {
@@ -40,33 +44,27 @@ bool WorkerLink::send_plain(py::handle item) {
   end_->enter(Phase::kSending);
   if (!PyTuple_CheckExact(item.ptr()) || PyTuple_GET_SIZE(item.ptr()) != 2) return false;
   const py::handle ticket = PyTuple_GET_ITEM(item.ptr(), 0);
-  Draft draft;
+  Draft draft(end_);
   try {
     if (!PyLong_CheckExact(ticket.ptr()) || !draft.add_plain(item)) return false;
+    send(draft, {ticket.cast<std::int64_t>(), true});
   } catch (const py::error_already_set& error) {
     if (!error.matches(PyExc_Exception)) throw;
     return false;  // The general encoder will meet it again, and name the field.
   } catch (const py::builtin_exception&) {
     return false;
   }
-  send(draft, {ticket.cast<std::int64_t>(), true});
   return true;
 }
 
 void WorkerLink::send(Draft& draft, Label label) {
   flush();
   draft.parcel().label = label;
-  staged_ = pack(draft.parcel(), *end_, draft.sources());
+  draft.locate();
+  staged_ = pack(draft.parcel(), *end_);
+  if (label.is_batch) end_->note_batch(staged_);
   handover_.begin(draft, staged_, *end_);
-  const auto any = [&](Route route) {
-    return std::ranges::count(std::span(staged_).subspan(1), route, &Outgoing::route) > 0;
-  };
-  // Streamed bytes may be the dataset's own, and must be taken before it runs again.
-  if (any(Route::kStreamed)) {
-    flush();
-  } else if (!any(Route::kInPlace)) {
-    post_staged();
-  }
+  if (std::ranges::count(staged_, Route::kInPlace, &Outgoing::route) == 0) post_staged();
 }
 
 void WorkerLink::flush() {
@@ -78,7 +76,6 @@ void WorkerLink::flush() {
 
 void WorkerLink::post_staged() {
   if (!staged_.empty()) end_->post(std::exchange(staged_, {}));
-  while (!end_->ordered(kStop) && !end_->pump()) without_gil([&] { end_->wait(-1); });
 }
 
 std::optional<Bytes> WorkerLink::block(std::size_t size) {

@@ -12,14 +12,16 @@ class WorkerLink {
   WorkerLink(std::shared_ptr<WorkerEnd> end, Handover handover)
       : end_(std::move(end)), handover_(std::move(handover)) {}
 
-  // Returns the next task, None once there will be no more, or raises queue.Empty.
-  py::object next_task(std::optional<double> timeout);
+  // Completes the last task. Returns false if `seconds` pass before take_task() has an answer.
+  bool await_task(double seconds);
+  // The next task, or None if there will be no more.
+  py::object take_task();
 
   // Returns false, having sent nothing, unless `item` is plain.
   bool send_plain(py::handle item);
+  // Throws ValueError, having sent nothing, if a tensor has lost its bytes.
   void send(Draft& draft, Label label);
-  // Ends the task's steering and completes the last send. Returns early if the trainer has stopped
-  // reading.
+  // Ends the task's steering and completes the last send.
   void flush();
 
   // Room in the arena, unless `size` is too small to gain from that or there is none.

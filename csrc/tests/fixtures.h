@@ -20,6 +20,7 @@
 namespace shmloader::testing {
 
 inline std::size_t pages(std::size_t count) { return count * page_size(); }
+inline std::size_t granules(std::size_t count) { return count * granule(); }
 
 // Bytes that differ from those of any other seed, and from themselves when shifted.
 inline Bytes pattern(std::uint64_t seed, std::size_t size) {
@@ -70,6 +71,18 @@ inline Segment committed(std::size_t size) {
   return segment;
 }
 
+inline Segment reopened(const Segment& file) { return Segment(Descriptor::duplicate(file.fd())); }
+
+// An arena with room for so many bytes of blocks.
+inline Arena::Shape fixed(std::size_t bytes) {
+  return {Arena::table_bytes(bytes) + bytes, false, 2};
+}
+inline Arena::Shape growing(std::size_t depth = 2) { return {16 * KiB * MiB, true, depth}; }
+
+inline Segment arena_file(Arena::Shape shape) {
+  return committed(shape.grows ? Arena::table_bytes(shape.size) : shape.size);
+}
+
 // A ring whose two sides use one mapping. ThreadSanitizer goes by address, so it would see no race
 // between two mappings of the same memory.
 struct Ring {
@@ -79,31 +92,48 @@ struct Ring {
         data(mapping->data() + sizeof(RingControl), capacity) {}
 
   RingWriter writer() { return {control, data, reader_bell}; }
-  RingReader reader() { return {control, data, writer_bell}; }
+  RingReader reader() { return {control, data}; }
+
+  void send(MessageWriter& writer, Part part) {
+    writer.post({std::move(part)});
+    while (!writer.pump()) writer.ring().sleep();
+  }
+
+  Part receive(MessageReader& reader) {
+    for (;;) {
+      if (std::optional<Message> message = reader.poll()) return message->at(0);
+      if (reader.ring().arm()) reader_bell.wait(-1);
+      reader.ring().disarm();
+    }
+  }
 
   std::shared_ptr<Mapping> mapping;
   RingControl& control;
   std::span<std::byte> data;
   Doorbell reader_bell;
-  Doorbell writer_bell;
 };
 
 // Both ends of one segment, each with its own mappings as in two processes.
 struct Link {
   static constexpr std::size_t kControlBytes = 64 * KiB;
-  static constexpr std::size_t kDepth = 2;
 
-  explicit Link(std::size_t arena_bytes, WorkerEnd::Budget budget = {},
-                std::size_t control_bytes = kControlBytes)
-      : segment(committed(control_bytes + arena_bytes)),
-        trainer(std::in_place, reopened(), control_bytes, std::make_shared<Doorbell>(), kDepth),
-        worker(reopened(), control_bytes,
+  explicit Link(std::size_t arena_bytes) : Link(fixed(arena_bytes)) {}
+  explicit Link(Arena::Shape shape, std::size_t control_bytes = kControlBytes)
+      : segment(committed(control_bytes)),
+        arena(arena_file(shape)),
+        trainer(std::in_place, reopened(segment),
+                std::make_shared<TrainerArena>(reopened(arena), shape),
+                std::make_shared<Doorbell>()),
+        worker(segment, std::make_shared<Arena>(reopened(arena), shape),
                Doorbell(Descriptor::duplicate(trainer->worker_bell_fd())),
-               Doorbell(Descriptor::duplicate(trainer->own_bell_fd())), std::move(budget)) {}
+               Doorbell(Descriptor::duplicate(trainer->own_bell_fd()))) {}
 
-  static std::string no_limit(std::size_t) { return ""; }
-
-  Segment reopened() const { return Segment(Descriptor::duplicate(segment.fd())); }
+  Bytes next_task() {
+    while (!worker.task_ready()) {
+      if (worker.arm()) worker.wait(-1);
+    }
+    return worker.take_task();
+  }
 
   // A pattern, made in a new block.
   Outgoing make(std::uint64_t seed, std::size_t size) {
@@ -117,9 +147,8 @@ struct Link {
   Message deliver(std::vector<Outgoing> parts) {
     worker.post(std::move(parts));
     for (;;) {
-      const bool all_written = worker.pump();
       if (std::optional<Message> message = trainer->poll()) return std::move(*message);
-      CHECK(!all_written);
+      std::this_thread::yield();
     }
   }
 
@@ -132,6 +161,7 @@ struct Link {
   Part send(std::uint64_t seed, std::size_t size) { return deliver(make(seed, size)); }
 
   Segment segment;
+  Segment arena;
   std::optional<TrainerEnd> trainer;
   WorkerEnd worker;
 };

@@ -10,21 +10,28 @@ namespace {
 constexpr std::size_t kArenaBytes = 256 * KiB;
 
 struct Scene {
-  Scene() : mapping(link.segment.map(link.segment.size())) {}
+  Scene() : mapping(link.segment.map(control_bytes)), arena(link.arena.map(shape.size)) {}
 
   // The input is the contents of these, in order: all that either end reads, less the padding.
   std::vector<std::span<std::byte>> windows() const {
     const auto of = [](auto& field) { return std::as_writable_bytes(std::span(&field, 1)); };
-    return {of(header.results.written),     of(header.results.consumed),
-            of(header.tasks.written),       of(header.tasks.consumed),
-            of(header.released[0]),         of(header.status).first(offsetof(Status, shortage)),
-            control.task_ring().first(256), {mapping->data() + control_bytes, 256},
+    return {of(header.results.written),
+            of(header.results.consumed),
+            of(header.tasks.written),
+            of(header.tasks.consumed),
+            of(header.status).first(offsetof(Status, shortage)),
+            control.task_ring().first(256),
+            {arena->data(), 512},  // Its header and its table.
+            {arena->data() + begin, 256},
             control.result_ring()};
   }
 
   std::size_t control_bytes = round_up(kMinControlBytes, page_size());
-  Link link{kArenaBytes, {}, control_bytes};
+  Arena::Shape shape = fixed(kArenaBytes);
+  std::size_t begin = Arena::table_bytes(shape.size);
+  Link link{shape, control_bytes};
   std::shared_ptr<Mapping> mapping;
+  std::shared_ptr<Mapping> arena;
   Control control{{mapping->data(), control_bytes}};
   Header& header = control.header();
 };
@@ -55,8 +62,8 @@ std::size_t touch_message(const Scene& scene, const Message& message) {
   for (const auto& [record, bytes] : message) {
     CHECK(bytes.size == record.size);
     if (record.route != Route::kStreamed) {
-      CHECK(record.offset >= scene.control_bytes && record.size <= kArenaBytes);
-      CHECK(record.offset - scene.control_bytes <= kArenaBytes - record.size);
+      CHECK(record.offset >= scene.begin && record.size <= kArenaBytes);
+      CHECK(record.offset - scene.begin <= kArenaBytes - record.size);
     }
     touch(bytes.span());
   }
@@ -81,8 +88,7 @@ std::size_t read_scribbled(std::span<const std::byte> input) {
   Scene scene;
   TrainerEnd& trainer = *scene.link.trainer;
   WorkerEnd& worker = scene.link.worker;
-  // Blocks for the scribbled bits to release: some handed over, and one that the worker holds.
-  for (int i = 0; i < 5; ++i) worker.allocate(1)->surrender();
+  // The scribbled table may offer this block again.
   const std::shared_ptr<Lease> held = worker.allocate(1);
 
   for (const std::span<std::byte> window : scene.windows()) {
@@ -93,7 +99,9 @@ std::size_t read_scribbled(std::span<const std::byte> input) {
 
   std::size_t views = 0;
   allow_errors([&] {
-    while (const auto task = worker.next_task()) views += touch_message(scene, *task);
+    while (worker.task_ready()) {
+      views += touch_message(scene, {Part::streamed(worker.take_task())});
+    }
   });
   allow_errors([&] {
     for (std::size_t count = 1; count <= 3; ++count) {
@@ -112,10 +120,7 @@ std::size_t read_scribbled(std::span<const std::byte> input) {
   });
   // Each writer reads its peer's cursor.
   allow_errors([&] { trainer.post(pattern(0, KiB)); });
-  allow_errors([&] {
-    worker.post({{pattern(0, 2 * KiB), nullptr, Route::kStreamed}});
-    worker.pump();
-  });
+  allow_errors([&] { worker.post({{pattern(0, 2 * KiB), nullptr, Route::kStreamed}}); });
   CHECK(static_cast<std::size_t>(trainer.status().phase) < kPhases);
   CHECK(trainer.shortage().size() <= sizeof(Status::shortage));
   if (const std::optional<Bytes> task = trainer.current_task()) touch(task->span());
@@ -143,11 +148,9 @@ void write_seeds(const std::string& directory) {
     scene.link.trainer->post(pack_flat(task));
     std::size_t views = task.views.size();
     for (Parcel parcel : {parcels[i], parcels[(i + 2) % 4]}) {
-      scene.link.worker.post(pack(parcel, scene.link.worker, nullptr));
+      scene.link.worker.post(pack(parcel, scene.link.worker));
       views += parcel.views.size();
     }
-    CHECK(scene.link.worker.pump());
-    scene.header.release(static_cast<Slot>(i));
 
     std::vector<std::byte> seed;
     for (const auto window : scene.windows()) seed.insert(seed.end(), window.begin(), window.end());

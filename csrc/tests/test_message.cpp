@@ -65,10 +65,10 @@ TEST(messages_larger_than_the_ring_arrive_whole_and_in_order) {
 TEST(a_part_in_the_arena_puts_only_its_record_in_the_ring) {
   Ring ring(64);
   MessageWriter writer(ring.writer());
-  writer.post({{{MiB, 2 * MiB, 3, Route::kInPlace}, {}}});
+  writer.post({{{MiB, 2 * MiB, Route::kInPlace}, {}}});
   CHECK(writer.pump());
   const PartRecord got = MessageReader(ring.reader()).poll().value().at(0).record;
-  CHECK(got.size == MiB && got.offset == 2 * MiB && got.slot == 3 && got.route == Route::kInPlace);
+  CHECK(got.size == MiB && got.offset == 2 * MiB && got.route == Route::kInPlace);
 }
 
 TEST(a_writer_killed_mid_write_leaves_only_whole_messages) {
@@ -79,7 +79,7 @@ TEST(a_writer_killed_mid_write_leaves_only_whole_messages) {
       MessageWriter writer(ring.writer());
       for (std::size_t size = 900;; size += 37) {
         writer.post(message_of({size, 5}));
-        while (!writer.pump()) ring.writer_bell.wait(-1);
+        while (!writer.pump()) writer.ring().sleep();
       }
     });
     MessageReader reader(ring.reader());
@@ -99,12 +99,12 @@ TEST(a_writer_killed_mid_write_leaves_only_whole_messages) {
 }
 
 TEST(a_wrong_count_size_or_route_is_corrupt) {
-  const PartRecord right{0, 0, kNoSlot, Route::kStreamed};
+  const PartRecord right{0, 0, Route::kStreamed};
   CHECK(read_forged(1, right));
   CHECK_THROWS(CorruptSegment, read_forged(0, right));
   CHECK_THROWS(CorruptSegment, read_forged(~std::uint64_t{0}, right));
-  CHECK_THROWS(CorruptSegment, read_forged(1, {kMaxPartBytes + 1, 0, 0, Route::kStreamed}));
-  CHECK_THROWS(CorruptSegment, read_forged(1, {1, 0, 0, Route{3}}));
+  CHECK_THROWS(CorruptSegment, read_forged(1, {kMaxPartBytes + 1, 0, Route::kStreamed}));
+  CHECK_THROWS(CorruptSegment, read_forged(1, {1, 0, Route{3}}));
 }
 
 }  // namespace

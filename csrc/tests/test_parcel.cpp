@@ -15,7 +15,7 @@ View flat(std::span<std::byte> bytes, std::uintptr_t storage = 0) {
 
 Message send(Link& link, std::vector<View> views) {
   Parcel parcel{{}, {}, std::move(views)};
-  return link.deliver(pack(parcel, link.worker, nullptr));
+  return link.deliver(pack(parcel, link.worker));
 }
 
 bool view_is_pattern(const Message& message, std::size_t i, std::uint64_t seed, std::size_t size) {
@@ -49,23 +49,21 @@ TEST(a_reused_buffer_is_copied_when_it_is_packed) {
   Link link(MiB);
   const Bytes small = pattern(1, 8), large = pattern(2, 64 * KiB);
   Parcel parcel{{}, {}, {flat(small.span()), flat(large.span())}};
-  std::vector<Outgoing> parts = pack(parcel, link.worker, nullptr);
+  std::vector<Outgoing> parts = pack(parcel, link.worker);
   fill(small.span(), 3);
   fill(large.span(), 3);
   const Message message = link.deliver(std::move(parts));
   CHECK(view_is_pattern(message, 0, 1, 8) && view_is_pattern(message, 1, 2, 64 * KiB));
 }
 
-TEST(a_region_with_no_room_is_streamed_and_holds_its_source_until_then) {
+TEST(a_region_with_no_room_is_streamed_from_a_copy) {
   Link link(0);
-  Bytes data = pattern(1, MiB);
-  const std::weak_ptr<void> source = data.owner;
+  const Bytes data = pattern(1, MiB);
   Parcel parcel{{}, {}, {flat(data.span())}};
-  std::vector<Outgoing> parts = pack(parcel, link.worker, std::exchange(data.owner, nullptr));
-  CHECK(!source.expired());
+  std::vector<Outgoing> parts = pack(parcel, link.worker);
+  fill(data.span(), 2);
   const Message message = link.deliver(std::move(parts));
-  CHECK(source.expired() && route_of(message) == Route::kStreamed);
-  CHECK(view_is_pattern(message, 0, 1, MiB));
+  CHECK(route_of(message) == Route::kStreamed && view_is_pattern(message, 0, 1, MiB));
 }
 
 TEST(a_block_carries_one_region_in_place_and_a_second_is_copied) {
@@ -75,7 +73,7 @@ TEST(a_block_carries_one_region_in_place_and_a_second_is_copied) {
   const auto back = made.bytes.span().last(kInlineBytes);
   fill(back, 2);
   Parcel parcel{{}, {}, {flat(front, 1), flat(back, 2)}};
-  std::vector<Outgoing> parts = pack(parcel, link.worker, nullptr);
+  std::vector<Outgoing> parts = pack(parcel, link.worker);
   made = {};
   const Message message = link.deliver(std::move(parts));
   CHECK(message.at(1).record.route == Route::kInPlace);
@@ -89,7 +87,7 @@ TEST(a_long_head_goes_in_the_arena_if_there_is_room) {
   for (const std::size_t arena : {MiB, std::size_t{0}}) {
     Link link(arena);
     Parcel parcel{{}, {skeleton.span()}, {}};
-    const Message message = link.deliver(pack(parcel, link.worker, nullptr));
+    const Message message = link.deliver(pack(parcel, link.worker));
     CHECK(route_of(message) == (arena ? Route::kCopied : Route::kStreamed));
     CHECK(is_pattern(unpack(message).skeleton, 1, 100 * KiB));
   }

@@ -76,7 +76,7 @@ TEST(a_reader_stays_up_for_bytes_published_just_before_it_arms) {
   CHECK(!reader.arm());
 }
 
-TEST(a_writer_sleeps_only_on_a_full_ring_and_is_rung_by_room) {
+TEST(a_writer_sleeps_only_on_a_full_ring_and_is_woken_by_room) {
   Ring ring(16);
   auto writer = ring.writer();
   auto reader = ring.reader();
@@ -84,10 +84,11 @@ TEST(a_writer_sleeps_only_on_a_full_ring_and_is_rung_by_room) {
   writer.publish();
   CHECK(writer.arm());
   reader.publish();
-  CHECK(!rang(ring.writer_bell.fd()));
+  CHECK(ring.control.writer_asleep);
+  std::thread sleeper([&] { writer.sleep(); });
   reader.read(Bytes::on_heap(1).span());
   reader.publish();
-  CHECK(rang(ring.writer_bell.fd()));
+  sleeper.join();
   CHECK(!writer.arm());
 }
 

@@ -13,7 +13,7 @@ void limit_file_size(std::size_t bytes) {
 
 TEST(a_commit_allocates_every_page_and_keeps_what_was_there) {
   Segment segment = committed(pages(1));
-  const auto mapping = segment.map_with_room(pages(1));
+  const auto mapping = segment.map(5 * MiB);
   fill({mapping->data(), pages(1)}, 1);
   segment.commit(5 * MiB);
   CHECK(segment.size() == 5 * MiB && allocated_bytes(segment.fd()) >= 5 * MiB);
@@ -57,43 +57,47 @@ TEST(a_read_past_the_end_of_the_file_is_corrupt) {
   CHECK_THROWS(CorruptSegment, committed(pages(1)).read(pages(1) - 1, Bytes::on_heap(2).span()));
 }
 
-TEST(an_arena_with_no_budget_never_grows) {
-  Link link(pages(4));
-  CHECK(!link.worker.allocate(pages(4) + 1));
-  CHECK(link.worker.allocate(pages(4)));
-  CHECK(link.segment.size() == Link::kControlBytes + pages(4));
+TEST(a_fixed_arena_never_grows) {
+  Link link(granules(4));
+  CHECK(!link.worker.allocate(granules(4) + 1));
+  CHECK(link.worker.allocate(granules(4)));
+  CHECK(link.arena.size() == fixed(granules(4)).size);
 }
 
-TEST(growth_is_asked_for_first_and_ends_in_the_steady_state) {
-  std::size_t granted = 0;
-  Link link(0, [&](std::size_t step) { return granted += step, ""; });
+TEST(growth_ends_in_the_steady_state) {
+  Link link(growing());
   for (std::uint64_t i = 0; i < 10; ++i) CHECK(is_pattern(link.send(i, MiB).bytes.span(), i, MiB));
-  CHECK(granted == MiB && link.segment.size() == Link::kControlBytes + granted);
-}
-
-TEST(a_refused_step_commits_nothing_and_is_not_asked_for_again_at_once) {
-  int asked = 0;
-  Link link(0, [&](std::size_t step) { return ++asked, step > MiB ? "the host is full" : ""; });
-  CHECK(!link.worker.allocate(2 * MiB) && !link.worker.allocate(2 * MiB));
-  CHECK(asked == 1 && link.segment.size() == Link::kControlBytes);
-  CHECK(link.trainer->shortage().ends_with("the host is full"));
-  CHECK(link.worker.allocate(MiB));
+  CHECK(link.arena.size() == Arena::table_bytes(growing().size) + MiB);
 }
 
 TEST(growth_past_the_file_size_limit_is_a_shortage_that_names_it) {
-  Link link(0, Link::no_limit);
+  Link link(growing());
   limit_file_size(MiB);
+  CHECK(link.worker.allocate(256 * KiB));
   CHECK(!link.worker.allocate(MiB));
   CHECK(link.trainer->shortage().find("ulimit -f") != std::string::npos);
+  // It does not ask again at once, but still uses what it has.
+  CHECK(!link.worker.allocate(512 * KiB) && link.worker.allocate(256 * KiB));
 }
 
 TEST(a_block_stays_valid_when_growth_needs_a_new_mapping) {
-  Link link(pages(2), Link::no_limit);
+  Link link(growing());
   Outgoing early = link.make(1, pages(2));
-  const Part late = link.send(2, MiB);
-  CHECK(link.worker.block_holding(early.bytes.span()) == early.block);
+  const Part first = link.send(2, pages(2));
+  const std::shared_ptr<Lease> huge = link.worker.allocate(256 * MiB);
+  const Part late = link.send(3, MiB);
+  CHECK(huge && link.worker.block_holding(early.bytes.span()) == early.block);
   CHECK(is_pattern(link.deliver(std::move(early)).bytes.span(), 1, pages(2)));
-  CHECK(is_pattern(late.bytes.span(), 2, MiB));
+  CHECK(is_pattern(first.bytes.span(), 2, pages(2)) && is_pattern(late.bytes.span(), 3, MiB));
+}
+
+TEST(a_page_made_private_no_longer_follows_the_file) {
+  const Segment segment = committed(pages(3));
+  const auto ours = segment.map(pages(3)), theirs = segment.map(pages(3));
+  fill({ours->data(), pages(3)}, 1);
+  CHECK(segment.make_private(0, {ours->data(), pages(3)}));
+  fill({theirs->data(), pages(3)}, 2);
+  CHECK(is_pattern({ours->data(), pages(3)}, 1, pages(3)));
 }
 
 }  // namespace

@@ -9,8 +9,8 @@ constexpr std::size_t kSize = 96 * KiB;
 
 // A worker that has just been given a task, after a batch of one allocation of kSize.
 struct Worker : Link {
-  explicit Worker(std::size_t arena_bytes, WorkerEnd::Budget budget = {})
-      : Link(arena_bytes, std::move(budget)) {
+  explicit Worker(std::size_t arena_bytes) : Worker(fixed(arena_bytes)) {}
+  explicit Worker(Arena::Shape shape) : Link(shape) {
     steering.learn(std::array{kSize});
     next_task();
   }
@@ -73,24 +73,17 @@ TEST(a_block_that_outlives_its_task_pauses_the_steering) {
   CHECK(!w.allocate().empty());
 }
 
-TEST(the_arena_grows_between_tasks_and_never_inside_the_allocator) {
-  Worker w(0, Link::no_limit);
-  w.steering.learn(std::array{MiB});
-  w.next_task();
-  const std::size_t size = w.segment.size();
-  const auto first = w.allocate(MiB);
-  CHECK(!first.empty() && w.allocate(MiB).empty() && w.segment.size() == size);
-  w.steering.release(first.data());
-  w.steering.learn(std::array{MiB});
-  w.next_task();
-  CHECK(!w.allocate(MiB).empty() && !w.allocate(MiB).empty());
+TEST(the_arena_grows_by_what_is_steered_and_no_more) {
+  Worker w(growing());
+  const std::size_t size = w.arena.size();
+  CHECK(!w.allocate().empty() && w.arena.size() == size + round_up(kSize, granule()));
 }
 
-TEST(a_corrupt_segment_is_reported_after_the_task) {
+TEST(a_corrupt_arena_is_reported_after_the_task) {
   Worker w(4 * MiB);
-  w.steering.release(w.allocate().data());
-  const auto control = w.segment.map(Link::kControlBytes);
-  reinterpret_cast<Header*>(control->data())->release(9);
+  const auto block = w.allocate();
+  const std::shared_ptr<Lease> lease = w.worker.block_holding(block);
+  w.worker.arena().release({lease->offset(), lease->size()});
   CHECK(w.allocate().empty());
   CHECK_THROWS(CorruptSegment, w.steering.close());
 }
@@ -123,7 +116,7 @@ TEST(a_block_that_saw_a_fork_never_carries_a_batch) {
 }
 
 TEST(threads_free_blocks_and_use_the_arena_while_one_is_steered) {
-  Worker w(0, Link::no_limit);
+  Worker w(growing());
   std::atomic<void*> passed{nullptr};
   std::atomic<bool> done{false};
   std::thread freeing([&] {

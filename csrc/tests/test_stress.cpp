@@ -4,19 +4,6 @@
 namespace shmloader::testing {
 namespace {
 
-void send(MessageWriter& writer, Ring& ring, Part part) {
-  writer.post({std::move(part)});
-  while (!writer.pump()) ring.writer_bell.wait(-1);
-}
-
-Part receive(MessageReader& reader, Ring& ring) {
-  for (;;) {
-    if (std::optional<Message> message = reader.poll()) return message->at(0);
-    if (reader.ring().arm()) ring.reader_bell.wait(-1);
-    reader.ring().disarm();
-  }
-}
-
 TEST(a_stream_wraps_a_small_ring_thousands_of_times) {
   constexpr std::size_t kMessages = 10'000;
   const auto size_of = [](std::size_t i) { return i * 7919 % 700; };
@@ -24,12 +11,12 @@ TEST(a_stream_wraps_a_small_ring_thousands_of_times) {
   const std::jthread producer([&] {
     MessageWriter writer(ring.writer());
     for (std::size_t i = 0; i < kMessages; ++i) {
-      send(writer, ring, Part::streamed(pattern(i, size_of(i))));
+      ring.send(writer, Part::streamed(pattern(i, size_of(i))));
     }
   });
   MessageReader reader(ring.reader());
   for (std::size_t i = 0; i < kMessages; ++i) {
-    CHECK(is_pattern(receive(reader, ring).bytes.span(), i, size_of(i)));
+    CHECK(is_pattern(ring.receive(reader).bytes.span(), i, size_of(i)));
   }
 }
 
@@ -42,7 +29,7 @@ TEST(no_wake_up_is_lost_on_a_ring_of_one_byte) {
     RingWriter writer = ring.writer();
     for (auto rest = sent.span(); !rest.empty(); rest = rest.subspan(1)) {
       while (writer.write(rest) == 0) {
-        if (writer.arm()) ring.writer_bell.wait(-1);
+        if (writer.arm()) writer.sleep();
       }
       writer.publish();
     }
@@ -61,10 +48,11 @@ TEST(no_wake_up_is_lost_on_a_ring_of_one_byte) {
 // fill, so only the release orders its reads before the next write to a block.
 TEST(blocks_released_on_several_threads_are_reused_only_afterwards) {
   constexpr std::size_t kConsumers = 3, kBlocks = 6000;
-  const auto mapping = committed(pages(32)).map(pages(32));
-  Arena arena(*reinterpret_cast<Header*>(mapping->data()), pages(2));
-  arena.extend(pages(30));
-  const auto ledger = std::make_shared<Ledger>(mapping);
+  const Arena::Shape shape = fixed(granules(30));
+  const auto arena = std::make_shared<Arena>(arena_file(shape), shape);
+  const auto ledger = std::make_shared<Ledger>(arena);
+  const Range all = arena->allocate(granules(30)).value();
+  std::byte* const file = ledger->lease(all)->data() - all.offset;
   std::deque<Ring> rings;
   std::deque<MessageWriter> writers;
   std::vector<std::jthread> consumers;
@@ -77,39 +65,38 @@ TEST(blocks_released_on_several_threads_are_reused_only_afterwards) {
       std::array<std::shared_ptr<Lease>, 2> kept;
       std::array<std::pair<std::size_t, std::size_t>, 2> seed_and_size;
       for (std::size_t i = first; i < kBlocks; i += kConsumers) {
-        const PartRecord record = receive(reader, ring).record;
+        const PartRecord record = ring.receive(reader).record;
         const std::size_t place = random.below(kept.size());
         const auto [seed, size] = std::exchange(seed_and_size[place], {i, record.size});
         CHECK(!kept[place] || is_pattern({kept[place]->data(), size}, seed, size));
-        kept[place] = ledger->lease(mapping, record.slot, record.offset, record.size);
+        kept[place] = ledger->lease(arena->block_around({record.offset, record.size}));
       }
     });
   }
   Random random(9);
   for (std::size_t i = 0; i < kBlocks; ++i) {
-    const std::size_t size = 1 + random.below(pages(3));
-    std::optional<Arena::Block> block;
-    while (!(block = arena.allocate(round_up(size, page_size())))) std::this_thread::yield();
-    fill({mapping->data() + block->offset, size}, i);
-    send(writers[i % kConsumers], rings[i % kConsumers],
-         {{size, block->offset, block->slot, Route::kInPlace}, {}});
+    const std::size_t size = 1 + random.below(i % 10 ? KiB : granules(3));
+    std::optional<Range> block;
+    while (!(block = arena->allocate(size))) std::this_thread::yield();
+    fill({file + block->offset, size}, i);
+    rings[i % kConsumers].send(writers[i % kConsumers],
+                               {{size, block->offset, Route::kInPlace}, {}});
   }
   consumers.clear();
-  CHECK(ledger->held_bytes() == 0 && arena.allocate(pages(30)));
+  CHECK(ledger->held_bytes() == 0 && arena->allocate(granules(30)));
 }
 
-// Each end has one bell for both of its rings. The ends map the segment separately, so this checks
-// wake-ups and contents, and not orderings.
+// The ends map the segment separately, so this checks wake-ups and contents, and not orderings.
 TEST(tasks_and_results_larger_than_their_rings_cross_without_deadlock) {
   constexpr std::size_t kTasks = 1000, kAhead = 4;
   const auto size_of = [](std::size_t i) { return 1 + i * 7919 % (i % 3 ? 100 : 120 * KiB); };
   Link link(128 * KiB);
   const std::jthread worker([&end = link.worker] {
     while (!end.ordered(kFinish)) {
-      if (const std::optional<Message> task = end.next_task()) {
-        Parcel echo{{}, {task->front().bytes.span()}, {}};
-        end.post(pack(echo, end, nullptr));
-        while (!end.pump()) end.wait(-1);
+      if (end.task_ready()) {
+        const Bytes task = end.take_task();
+        Parcel echo{{}, {task.span()}, {}};
+        end.post(pack(echo, end));
       } else if (end.arm()) {
         end.wait(-1);
       }
@@ -133,7 +120,7 @@ TEST(tasks_and_results_larger_than_their_rings_cross_without_deadlock) {
 
 TEST(leases_may_end_on_another_thread_while_the_loader_closes) {
   for (int round = 0; round < 100; ++round) {
-    Link link(pages(64));
+    Link link(granules(64));
     std::vector<Part> kept;
     for (std::size_t i = 0; i < 16; ++i) kept.push_back(link.send(i, pages(1)));
     const std::jthread consumer([&] {

@@ -38,6 +38,7 @@ class _BatchPickler(TensorPickler):
     def __init__(self, draft: _core.Draft) -> None:
         super().__init__(draft, 5, buffer_callback=_in_band)
         self._add_leaf = draft.add_leaf
+        self._add_array = draft.add_array
 
     def stays_shared(self, storage: torch.UntypedStorage) -> bool:
         # torch's route needs a socket. Without one, the values must still arrive.
@@ -56,13 +57,14 @@ class _BatchPickler(TensorPickler):
         return _storage_of, (as_bytes(storage),)
 
     def reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
-        return reduce_as(_PLACEHOLDER) if self._add_leaf(array) else reduce_as_bytes(array)
+        return reduce_as(_PLACEHOLDER) if self._add_array(array) else reduce_as_bytes(array)
 
     def reduce_bare_leaf(self, leaf: object) -> Any:
         return reduce_as(_PLACEHOLDER) if self._add_leaf(leaf) else NotImplemented
 
 
-def encode(value: object) -> _core.Draft:
-    draft = _core.Draft()
+def encode(value: object, draft: _core.Draft | None = None) -> _core.Draft:
+    draft = draft or _core.Draft()
     _BatchPickler(draft).dump(value)
+    draft.locate()  # For its errors.
     return draft

@@ -1,22 +1,41 @@
-"""Keeps glibc from returning a worker's freed memory, only to fault it in for the next batch."""
+"""Keeps glibc from returning a busy worker's freed memory, only to fault it in for the next batch."""
 
 import ctypes
 import os
+import time
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
 # The most that glibc accepts. Larger requests always get pages of their own.
 _HEAP_REQUEST_BYTES = 32 << 20
-_KEPT_FREE_BYTES = 256 << 20
+# What glibc comes to keep by itself, once a program has freed a request of that size.
+_LEAST_KEPT_BYTES = 2 * _HEAP_REQUEST_BYTES
+_MOST_KEPT_BYTES = 1 << 30
 
 
-def keep_heap_warm() -> None:
+class WarmHeap:
     """Does nothing under another C library, or if the user has tuned malloc in the environment."""
-    tuned = "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "") or any(
-        name.startswith("MALLOC_") for name in os.environ
-    )
-    libc = ctypes.CDLL(None)
-    if not tuned and hasattr(libc, "gnu_get_libc_version"):
-        libc.mallopt(_M_MMAP_THRESHOLD, _HEAP_REQUEST_BYTES)
-        libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_FREE_BYTES)
+
+    def __init__(self) -> None:
+        tuned = "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "") or any(
+            name.startswith("MALLOC_") for name in os.environ
+        )
+        libc = ctypes.CDLL(None)
+        self._libc = libc if not tuned and hasattr(libc, "gnu_get_libc_version") else None
+        self._next_trim = 0.0
+        if self._libc:
+            self._libc.mallopt(_M_MMAP_THRESHOLD, _HEAP_REQUEST_BYTES)
+
+    def keep_for(self, batch_bytes: int, room: int) -> None:
+        """Keep enough freed memory for the samples of a batch, but no more than `room`."""
+        if self._libc:
+            wanted = max(_LEAST_KEPT_BYTES, batch_bytes + batch_bytes // 4)
+            self._libc.mallopt(_M_TRIM_THRESHOLD, min(wanted, room, _MOST_KEPT_BYTES))
+
+    def trim(self, always: bool = False) -> None:
+        """Give back all that is free. That walks the heap, so it is skipped if it was just done."""
+        if self._libc and (always or time.monotonic() >= self._next_trim):
+            began = time.thread_time()
+            self._libc.malloc_trim(ctypes.c_size_t(0))
+            self._next_trim = time.monotonic() + 10 * (time.thread_time() - began)

@@ -65,6 +65,9 @@ class Channel:
     def close(self) -> None:
         """Give back all but the memory of batches that are still held."""
         self.dismissed = True
+        # First, while the tallies can still tell which links share an arena.
+        for tally in self._tallies:
+            tally.note_sizes()
         self.link.close()
         self.probe = self.reports = None
         for tally in self._tallies:

@@ -20,7 +20,7 @@ from shmloader._transport import worker
 from shmloader._transport.channel import Channel
 from shmloader._transport.process import RingProcess, create_process, forkserver_leftovers
 from shmloader._transport.protocol import Protocol
-from shmloader._transport.provision import provision
+from shmloader._transport.provision import provision_arena, provision_segment
 from shmloader._transport.queues import RingEvent, RingQueue
 from shmloader._transport.reports import describe_death
 from shmloader._transport.supervisor import Supervisor
@@ -69,19 +69,22 @@ class Fleet:
         """Allocate a segment for one more worker, and return its process, not yet started."""
         index = len(self.processes)
         workers = self._iterator.num_workers if self._iterator else 1
-        prefetch = self._iterator.prefetch_factor if self._iterator else 2
-        segment, control_bytes = provision(self._ring_bytes, index, workers)
-        link = self.inbox.connect(segment, control_bytes, prefetch + 2)
+        arena = self._arena(workers)
+        link = self.inbox.connect(provision_segment(self._ring_bytes, index), arena)
         channel = Channel(index, link, self.tallies)
         tasks.bind(channel)
         done.attach(channel)
 
         assert channel.probe and channel.reports
-        fds = (*link.worker_fds(), channel.probe.fileno(), channel.reports.write_fd())
+        fds = (
+            *link.worker_fds(),
+            arena.fileno(),
+            channel.probe.fileno(),
+            channel.reports.write_fd(),
+        )
         wiring = worker.Wiring(
             fds=tuple(map(worker.Inherited, fds)),
-            control_bytes=control_bytes,
-            grows=self._ring_bytes is None,
+            arena_shape=arena.shape(),
             index=index,
             workers=workers,
             ranks=local_ranks(),
@@ -99,6 +102,14 @@ class Fleet:
         process = create_process(start_method, channel, wiring, Shelved(call, self.shelf))
         self.processes.append(process)
         return process
+
+    def _arena(self, workers: int) -> _core.TrainerArena:
+        """Only the links hold it, so its memory goes when the last of them closes."""
+        for process in self.processes:
+            if arena := process.channel.link.arena():
+                return arena
+        prefetch = self._iterator.prefetch_factor if self._iterator else 2
+        return provision_arena(self._ring_bytes, workers, prefetch)
 
     def check(self) -> None:
         """Raise the failure that has ended this iterator, if there is one."""

@@ -1,4 +1,4 @@
-"""Sizes and allocates a worker's segment."""
+"""Sizes and allocates an iterator's arena, and each worker's segment."""
 
 from __future__ import annotations
 
@@ -13,40 +13,61 @@ from shmloader._sizes import format_size
 
 # The header and both rings. Larger rings stream no faster, as they outgrow the cache.
 _CONTROL_BYTES = 384 << 10
+# How far an arena can grow for each worker. Each GiB takes 16 KiB of its table.
+_ARENA_BYTES = 16 << 30
 
 
 def _whole_pages(size: int) -> int:
     return max(size // mmap.PAGESIZE, -(-_core.MIN_CONTROL_BYTES // mmap.PAGESIZE)) * mmap.PAGESIZE
 
 
-def _control_bytes(total: int) -> int:
+def _file_size_limit() -> int:
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    return 1 << 62 if limit == resource.RLIM_INFINITY else limit
+
+
+def _control_bytes(ring_bytes: int | None) -> int:
+    total = _file_size_limit() if ring_bytes is None else _whole_pages(ring_bytes)
     return _whole_pages(min(total // 4, _CONTROL_BYTES))
 
 
-def provision(ring_bytes: int | None, index: int, workers: int) -> tuple[_core.Segment, int]:
-    """The committed segment for worker `index`, and how much of it precedes the arena."""
+def _create(size: int, what: str) -> _core.Segment:
+    try:
+        return create_segment(size)[0]
+    except SegmentError as error:
+        raise SegmentError(
+            f"cannot allocate {format_size(size)} for {what}: {error}. "
+            "Run `shmloader doctor` to see what this host allows."
+        ) from None
+
+
+def provision_segment(ring_bytes: int | None, index: int) -> _core.Segment:
+    """The header and the rings of worker `index`."""
+    return _create(_control_bytes(ring_bytes), f"worker {index}'s ring")
+
+
+def provision_arena(ring_bytes: int | None, workers: int, prefetch: int) -> _core.TrainerArena:
+    """With `ring_bytes`, the arena is what the workers' segments leave of it."""
+    # The trainer holds one batch while it takes the next.
+    depth = workers * prefetch + 2
     if ring_bytes is None:
-        limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-        size = _control_bytes(4 * _CONTROL_BYTES if limit == resource.RLIM_INFINITY else limit)
-        try:
-            return create_segment(size)[0], size
-        except SegmentError as error:
-            raise SegmentError(
-                f"cannot allocate {format_size(size)} for worker {index}'s ring: {error}. "
-                "Run `shmloader doctor` to see what this host allows."
-            ) from None
+        total = min(workers * _ARENA_BYTES, 1024 * _file_size_limit())
+        file = _create(_core.arena_table_bytes(total), "the workers' arena")
+        return _core.TrainerArena(file, total, True, depth)
 
     size = _whole_pages(ring_bytes)
-    # The first worker answers for all, so that none starts unless all can.
-    count, ranks = (workers, local_ranks()) if index == 0 else (1, 1)
     try:
-        if refusal := host_memory().refusal(size, workers=count, ranks=ranks):
+        if refusal := host_memory().refusal(size, workers=workers, ranks=local_ranks()):
             raise SegmentError(refusal)
-        if (room := address_space()) and size * count > room.size:
+        if (room := address_space()) and size * workers > room.size:
             raise SegmentError(str(room))
-        return create_segment(size)[0], _control_bytes(size)
+        # One worker's share must fit a file. If all of them do not, they share what does.
+        total = min(workers * (size - _control_bytes(size)), max(size, _file_size_limit()))
+        total -= total % mmap.PAGESIZE
+        file = create_segment(max(total, _core.arena_table_bytes(total)))[0]
+        return _core.TrainerArena(file, total, False, depth)
     except SegmentError as error:
-        whose = f"each of {count} workers' rings" if count > 1 else f"worker {index}'s ring"
+        whose = f"each of {workers} workers' rings" if workers > 1 else "worker 0's ring"
         raise SegmentError(
             f"cannot allocate {format_size(size)} for {whose}: {error}. "
             "Lower ring_bytes, or leave it unset."

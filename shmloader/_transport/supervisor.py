@@ -47,6 +47,8 @@ class Supervisor:
             self._iterator.mute_sigchld()
             results = self._iterator.results()
             self._results = PinnedResults(results) if isinstance(results, queue.Queue) else results
+            if self._results is not results:
+                self._fleet.inbox.note_copies()
             self._close_shelf()
         elif self._resetting:
             # An interrupt cut the last reset short. The iterator would take its acknowledgements
@@ -78,10 +80,11 @@ class Supervisor:
                 "the next batch will never come: an exception, such as KeyboardInterrupt, broke "
                 "into an earlier next() while the iterator held it. Start a new epoch."
             )
-        if self._fleet.inbox.take_streamed():
+        if self._fleet.inbox.take_shortage():
             self._held = item  # In case warnings are errors.
             self._warn_of_shortage()
             self._held = None
+        self._fleet.inbox.set_waiting(False)
         now = monotonic()
         for tally in self._fleet.tallies:
             tally.waited += now - began
@@ -97,6 +100,7 @@ class Supervisor:
         seconds, echo = self._first_slice, None
         while True:
             try:
+                self._fleet.inbox.set_waiting(True)
                 item = self._results.get(True, seconds)
             except queue.Empty:
                 self._check()
@@ -148,8 +152,7 @@ class Supervisor:
             if not tally.warned_of_shortage and (reason := process.channel.link.shortage()):
                 tally.warned_of_shortage = True
                 _warn(
-                    f"worker {process.channel.index}'s segment cannot grow: {reason}. Batches "
-                    "that do not fit are streamed, which is slower. Raise that limit, or lower "
+                    f"worker {process.channel.index} {reason}. Raise that limit, or lower "
                     "num_workers, prefetch_factor or the batch size."
                 )
 

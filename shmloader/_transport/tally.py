@@ -61,9 +61,11 @@ class Tally:
     def open(self, link: _core.TrainerLink) -> None:
         self._open[link] = None
 
+    def note_sizes(self) -> None:
+        self._segment_bytes, self._peak_bytes = self.sizes()
+
     def close(self, link: _core.TrainerLink) -> None:
         if link in self._open:
-            self._segment_bytes, self._peak_bytes = self.sizes()
             self._open.pop(link, None)
             self._closed.update(_counts(link))
 
@@ -74,9 +76,13 @@ class Tally:
         return total
 
     def sizes(self) -> tuple[int, int]:
-        """The most that the segments of all workers have held together: committed, and in use."""
-        statuses = [link.status() for link in self._open.copy()]
+        """The most shared memory that the workers have held together: committed, and in use."""
+        links = [(arena, link.status()) for link in self._open.copy() if (arena := link.arena())]
+        # An iterator's workers share one arena.
+        arenas = dict(links).values()
+        committed = sum(status.control_bytes for _, status in links)
+        committed += sum(status.arena_peak_bytes for status in arenas)
         return (
-            max(self._segment_bytes, sum(status.segment_bytes for status in statuses)),
-            max(self._peak_bytes, sum(status.peak_bytes for status in statuses)),
+            max(self._segment_bytes, committed),
+            max(self._peak_bytes, sum(status.arena_peak_used for status in arenas)),
         )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import enum
 import faulthandler
-import functools
 import os
 import signal
 import threading
@@ -20,8 +19,8 @@ from shmloader._codec.collate import collate_into
 from shmloader._codec.encode import encode
 from shmloader._codec.ownership import owned_bytes
 from shmloader._codec.shelf import Shelved
-from shmloader._host.allocator import keep_heap_warm
-from shmloader._host.memory import host_memory
+from shmloader._errors import SegmentError
+from shmloader._transport.pacing import PacedTasks
 from shmloader._transport.protocol import Protocol
 
 JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -55,23 +54,15 @@ def _inherit(passed: Any) -> Inherited:
 
 @dataclass(frozen=True)
 class Wiring:
-    fds: tuple[Inherited, ...]  # The segment, our bell, the trainer's, the probe and the reports.
-    control_bytes: int
-    grows: bool
+    # The segment, our bell, the trainer's bell, the arena, the probe and the reports.
+    fds: tuple[Inherited, ...]
+    arena_shape: tuple[int, bool, int]
     index: int
     workers: int
     ranks: int
     trainer: int
     leftovers: tuple[str, ...]
     protocol: Protocol
-
-
-class _Tasks:
-    def __init__(self, link: _core.WorkerLink) -> None:
-        self._next_task = link.next_task
-
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        return self._next_task(timeout if block else 0)
 
 
 class _Results:
@@ -85,14 +76,16 @@ class _Results:
             return
         ticket = self._protocol.ticket(item)
         try:
-            draft = encode(item)
+            draft = encode(item, self._link.draft())
+            self._link.send(draft, ticket, self._protocol.is_batch(item))
+        except SegmentError:
+            raise
         except Exception as cause:
             # The worker loop calls us outside its own `try`.
             if ticket is None:
                 raise unsendable("message", item, cause) from cause
             item = self._error_result(ticket, self._protocol.content(item), cause)
-            draft = encode(item)
-        self._link.send(draft, ticket, self._protocol.is_batch(item))
+            self._link.send(encode(item), ticket, False)
 
     def _error_result(self, ticket: int, batch: Any, cause: Exception) -> Any:
         if isinstance(batch, _torch_private.ExceptionWrapper):
@@ -115,31 +108,22 @@ class _Done:
 
 
 def main(wiring: Wiring, call: Shelved) -> None:
-    segment, own_bell, trainer_bell, probe, reports = (passed.fd for passed in wiring.fds)
+    segment, own_bell, trainer_bell, arena, probe, reports = (passed.fd for passed in wiring.fds)
     # After a fork the original belongs to an object that the garbage collector may close.
     reports = os.dup(reports)
     link = None
     try:
-        budget = functools.partial(
-            host_memory().refusal, workers=wiring.workers, ranks=wiring.ranks
-        )
         link = _core.WorkerLink(
-            segment,
-            own_bell,
-            trainer_bell,
-            wiring.control_bytes,
-            budget if wiring.grows else None,
-            owned_bytes,
+            segment, own_bell, trainer_bell, arena, wiring.arena_shape, owned_bytes
         )
         _take_signals(link, wiring.trainer, reports)
         link.watch(wiring.trainer, probe, _STACK_SIGNAL, reports, wiring.leftovers)
         _torch_private.ignore_parent_changes()
         quick_collate = collate_into(link)
-        keep_heap_warm()
 
         worker_loop, args, kwargs = call.load()
         parts = {
-            id(Part.TASKS): _Tasks(link),
+            id(Part.TASKS): PacedTasks(link, wiring.workers, wiring.ranks),
             id(Part.RESULTS): _Results(link, wiring),
             id(Part.DONE): _Done(link),
         }

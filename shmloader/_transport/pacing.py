@@ -1,0 +1,106 @@
+"""Decides when a worker starts its next task, and what memory it keeps in between.
+
+Memory that was just used is much faster to fill than new memory, so a busy worker keeps its freed
+heap, and the arena keeps its free blocks. Both go back to the host when the worker has time to
+spare, or the host has no memory to spare.
+"""
+
+from __future__ import annotations
+
+import math
+import queue
+import sys
+from time import monotonic, sleep
+from typing import Any
+
+from shmloader import _core
+from shmloader._host.allocator import WarmHeap
+from shmloader._host.memory import Headroom, host_memory
+from shmloader._sizes import format_size
+
+# With no task for this long, the prefetch is full or the epoch is over.
+_REST_SECONDS = 0.025
+# With no task for any worker for this long, the loader keeps nothing.
+_EXPIRY_SECONDS = 1.0
+# How often a busy worker reads the host's limits, and gives back its freed heap.
+_LOOK_SECONDS = 0.25
+_TRIM_SECONDS = 2.0
+# Of the memory that the host has free, the part that may be spare blocks or freed heap.
+_SPARE_FRACTION = 8
+# Loading fewer such batches ahead would save too little to be worth a slower job.
+_SMALL_BATCH = 1 << 20
+
+
+class PacedTasks:
+    """The task queue, as the worker loop sees it."""
+
+    def __init__(self, link: _core.WorkerLink, workers: int, ranks: int) -> None:
+        self._link = link
+        self._workers = workers
+        self._ranks = ranks
+        self._heap = WarmHeap()
+        self._next_look = 0.0
+        self._next_trim = monotonic() + _TRIM_SECONDS
+        # A few batches of this size could use up the memory that was free at the last look.
+        self._large_batch = 0
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        link = self._link
+        seconds = (math.inf if timeout is None else timeout) if block else 0
+        if not link.await_task(min(seconds, _REST_SECONDS)):
+            self._rest(seconds - _REST_SECONDS)
+        if monotonic() >= self._next_look or link.batch_bytes() >= self._large_batch:
+            self._wait_for_memory()
+        return link.take_task()
+
+    def _rest(self, seconds: float) -> None:
+        """Wait on for a task."""
+        link = self._link
+        link.rest()
+        self._heap.trim()
+        if link.await_task(min(seconds, _EXPIRY_SECONDS)):
+            return
+        if seconds > _EXPIRY_SECONDS:
+            link.expire()
+            self._heap.trim()
+        if not link.await_task(seconds - _EXPIRY_SECONDS):
+            raise queue.Empty
+
+    def _wait_for_memory(self) -> None:
+        """Short of memory, load a batch only when the training loop asks for it."""
+        link = self._link
+        if monotonic() >= self._next_trim:
+            self._next_trim = monotonic() + _TRIM_SECONDS
+            self._heap.trim()
+        while (room := self._look()) and self._is_short(room):
+            self._heap.trim(always=True)
+            if link.wanted() or link.dismissed() or not self._is_short(self._look() or room):
+                return
+            link.pause()
+            ranks = f" for {self._ranks} ranks" if self._ranks > 1 else ""
+            link.note_shortage(
+                f"is loading fewer batches ahead, which is slower: a batch takes "
+                f"{format_size(link.batch_bytes())}, and {room}{ranks}"
+            )
+            look_again = monotonic() + 0.05
+            while monotonic() < look_again and not link.wanted() and not link.dismissed():
+                sleep(0.002)
+
+    def _look(self) -> Headroom | None:
+        """Read the host's limits, and fit what is kept to them."""
+        link = self._link
+        room = host_memory().headroom()
+        ours = sys.maxsize if room is None else room.size // self._ranks + link.spare_bytes()
+        spare = ours // _SPARE_FRACTION
+        link.cap_spare(spare)
+        self._heap.keep_for(link.batch_bytes(), spare // self._workers)
+        self._large_batch = max(spare // self._workers, _SMALL_BATCH)
+        self._next_look = monotonic() + _LOOK_SECONDS
+        return room
+
+    def _is_short(self, room: Headroom) -> bool:
+        link = self._link
+        batch = link.batch_bytes()
+        # Our samples and our batch, and the batch of each worker that is loading.
+        needed = batch * (2 + link.loading()) - link.spare_bytes()
+        return batch >= _SMALL_BATCH and needed * self._ranks > room.size
