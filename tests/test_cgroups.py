@@ -3,7 +3,7 @@
 import pytest
 from support.data import MiB
 
-from shmloader._host.memory import HostMemory, local_ranks
+from shmloader._host.memory import HostMemory
 
 GiB = 1024 * MiB
 V1_NO_LIMIT = 9223372036854771712
@@ -97,7 +97,40 @@ def test_a_host_that_shows_nothing_refuses_nothing(tmp_path):
     assert (memory.headroom(), memory.oom_kills(), memory.refusal(GiB)) == (None, None, "")
 
 
-@pytest.mark.parametrize(("value", "ranks"), [("8", 8), ("0", 1), ("2(x3)", 1), ("", 1)])
-def test_local_ranks(monkeypatch, value, ranks):
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", value)
-    assert local_ranks() == ranks
+def test_v2_counts_reclaimable_slab_as_free(host):
+    stat = f"slab {700 * MiB}\nslab_reclaimable {600 * MiB}\nslab_unreclaimable {100 * MiB}"
+    files = {"memory.max": 2000 * MiB, "memory.current": 1500 * MiB, "memory.stat": stat}
+    assert host("0::/", V2_MOUNT, files).headroom().size == (2000 - 1500 + 600 - 100) * MiB
+
+
+def v1_files(folder, usage, inherited, limit=V1_NO_LIMIT):
+    return {
+        f"{folder}/memory.limit_in_bytes": limit,
+        f"{folder}/memory.usage_in_bytes": usage,
+        f"{folder}/memory.stat": f"hierarchical_memory_limit {inherited}",
+    }
+
+
+V1_MOUNT = "33 25 0:29 /ecs/task /sys/fs/cgroup/memory ro - cgroup cgroup rw,memory\n"
+
+
+def test_v1_obeys_the_limit_of_an_ancestor_that_it_cannot_see(host):
+    memory = host("4:memory:/ecs/task", V1_MOUNT, v1_files("memory", 1000 * MiB, 2000 * MiB))
+    assert memory.limit() == 2000 * MiB
+    assert memory.headroom().size == 900 * MiB
+
+
+def test_v1_sets_the_most_usage_that_it_can_see_against_a_hidden_limit(host):
+    files = v1_files("memory", 1500 * MiB, 2000 * MiB) | v1_files("memory/job", MiB, 2000 * MiB)
+    assert host("4:memory:/ecs/task/job", V1_MOUNT, files).headroom().size == 400 * MiB
+
+
+def test_v1_does_not_set_a_parents_usage_against_its_childs_limit(host):
+    files = v1_files("memory", 9 * GiB, V1_NO_LIMIT)
+    files |= v1_files("memory/job", 100 * MiB, 1000 * MiB, limit=1000 * MiB)
+    assert host("4:memory:/ecs/task/job", V1_MOUNT, files).headroom().size == 850 * MiB
+
+
+def test_v1_with_no_limit_above_it(host):
+    files = v1_files("memory", GiB, V1_NO_LIMIT)
+    assert host("4:memory:/ecs/task", V1_MOUNT, files).limit() is None

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 # v1 writes "no limit" as the largest multiple of the page size.
 _UNLIMITED = 1 << 62
+# Not "cache" or "file", which include shared memory. v1 has no counter for reclaimable slab.
+_RECLAIMABLE = {
+    1: ("total_active_file", "total_inactive_file"),
+    2: ("active_file", "inactive_file", "slab_reclaimable"),
+}
 
 
 def read_text(path: Path) -> str:
@@ -29,6 +35,8 @@ def read_counters(path: Path) -> dict[str, int]:
 class Cgroup:
     folder: Path
     version: int
+    # Whether this is the highest v1 cgroup that we can see, and there are more above it.
+    hides_ancestors: bool = False
 
     def _number(self, name: str) -> int | None:
         text = read_text(self.folder / name).strip()
@@ -37,15 +45,19 @@ class Cgroup:
     def limit(self) -> int | None:
         # Past memory.high the kernel throttles us, and cannot reclaim shared pages to relent.
         names = ("memory.max", "memory.high") if self.version == 2 else ("memory.limit_in_bytes",)
-        return min((n for n in map(self._number, names) if n is not None), default=None)
+        limits = [self._number(name) for name in names]
+        if self.hides_ancestors:
+            # v1 tells the tightest limit of all ancestors, but not their usage. This cgroup's
+            # usage is the largest part of theirs that we can see, so the limit goes with it.
+            stat = read_counters(self.folder / "memory.stat")
+            limits.append(stat.get("hierarchical_memory_limit"))
+        return min((n for n in limits if n is not None and n < _UNLIMITED), default=None)
 
     def unreclaimable(self) -> int:
-        """Usage, less the file pages that the kernel would drop before it killed anything."""
+        """Usage, less the caches that the kernel would drop before it killed anything."""
         usage = self._number("memory.current" if self.version == 2 else "memory.usage_in_bytes")
         stat = read_counters(self.folder / "memory.stat")
-        # Not "cache" or "file", which include shared memory.
-        prefix = "" if self.version == 2 else "total_"
-        reclaimable = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
+        reclaimable = sum(stat.get(name, 0) for name in _RECLAIMABLE[self.version])
         return max((usage or 0) - reclaimable, 0)
 
     def oom_kills(self) -> int | None:
@@ -78,7 +90,10 @@ def find_cgroups(root: Path) -> list[Cgroup]:
         inside = own.is_relative_to(subtree) and ".." not in own.parts
         below = own.relative_to(subtree) if inside else PurePosixPath()
         top = root / point.lstrip("/")
-        found += [Cgroup(top / folder, version) for folder in (below, *below.parents)]
+        found += [Cgroup(top / folder, version) for folder in (below, *below.parents)[:-1]]
+        # Only v1's true root has this file. It has no limit, and its memory.stat is slow to read.
+        hides_ancestors = version == 1 and not os.path.exists(top / "release_agent")
+        found.append(Cgroup(top, version, hides_ancestors))
     return found
 
 

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import functools
 import mmap
-import os
 import resource
 from dataclasses import dataclass
 from pathlib import Path
 
 from shmloader._host.cgroups import find_cgroups, read_counters, read_text
+from shmloader._host.ranks import local_ranks as local_ranks
 from shmloader._sizes import format_size
 
 _MiB = 1 << 20
@@ -73,20 +73,6 @@ class HostMemory:
 @functools.cache
 def host_memory() -> HostMemory:
     return HostMemory()
-
-
-def local_ranks() -> int:
-    """How many ranks of this job share the host, as its launcher says."""
-    for name in (
-        "LOCAL_WORLD_SIZE",
-        "OMPI_COMM_WORLD_LOCAL_SIZE",
-        "MPI_LOCALNRANKS",
-        "SLURM_NTASKS_PER_NODE",
-    ):
-        value = os.environ.get(name, "").strip()
-        if value.isdecimal() and int(value) > 0:
-            return int(value)
-    return 1
 
 
 def address_space() -> Headroom | None:
