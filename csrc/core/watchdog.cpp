@@ -34,14 +34,18 @@ class ProcStat {
   // Whether the process would outlive a SIGTERM. If we cannot tell, it may.
   bool survives_sigterm() const {
     constexpr int kIgnored = 33, kCaught = 34;
+    std::uint64_t handled = 0;
     for (const int number : {kIgnored, kCaught}) {
       char buffer[1024];
       const std::string_view digits = field(number, buffer);
       std::uint64_t mask = 0;
       for (const char digit : digits) mask = mask * 10 + static_cast<std::uint64_t>(digit - '0');
-      if (digits.empty() || (mask >> (SIGTERM - 1) & 1) != 0) return true;
+      if (digits.empty()) return true;
+      handled |= mask;
     }
-    return false;
+    // Python ignores SIGPIPE and catches SIGINT, so two empty masks mean that this kernel does not
+    // report them. gVisor does not. If the signal does end the trainer, the watchdog ends us.
+    return handled == 0 || (handled >> (SIGTERM - 1) & 1) != 0;
   }
 
  private:

@@ -22,7 +22,8 @@ void start_watchdog(std::shared_ptr<const WorkerEnd> end, pid_t trainer, Doorbel
                     std::function<void()> on_probe, std::vector<std::string> leftovers);
 
 // Signals sent to a whole job are the trainer's to act on. From now on this process ignores
-// SIGINT, and SIGTERM too if the trainer catches or ignores it and did not order it.
+// SIGINT. It ignores a SIGTERM that the trainer did not order too, unless /proc shows that the
+// trainer neither catches nor ignores that signal.
 void leave_signals_to_trainer(std::shared_ptr<const WorkerEnd> end, pid_t trainer);
 
 }  // namespace shmloader
