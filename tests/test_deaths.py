@@ -5,6 +5,7 @@ import ctypes
 import faulthandler
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
@@ -94,6 +95,32 @@ def test_a_bare_context_under_each_start_method(method):
     )
     assert "SIGSEGV" in message
     assert "in read_null" in message
+
+
+def bus_error():
+    os.kill(os.getpid(), signal.SIGBUS)
+
+
+def what_each_transport_says(die_by):
+    """Stock's SIGCHLD handler may raise at any line, so this has a process of its own."""
+    die = {name: die for name, (die, _, _) in DEATHS.items()} | {"bus error": bus_error}
+    said = []
+    for transport in ("ring", "stock"):
+        loader = make_loader(Items(lambda _: die[die_by](), 1), num_workers=1, transport=transport)
+        with pytest.raises(RuntimeError) as raised:
+            list(loader)
+        errors = filter(None, (raised.value, raised.value.__cause__))
+        said.append([re.sub(r"(pid\S*) \d+", r"\1 N", str(error)) for error in errors])
+    return said
+
+
+@pytest.mark.parametrize("name", ["segfault", "bus error", "kill", "_exit(3)", "_exit(0)"])
+def test_the_message_holds_all_that_stock_says(name):
+    [ring], stock = run_fresh(what_each_transport_says, name)
+    assert stock[0].startswith("DataLoader worker (pid")
+    for sentence in stock:
+        assert sentence in ring
+    assert ring.startswith(stock[-1])
 
 
 def test_a_crash_in_worker_init_fn():

@@ -32,7 +32,15 @@ def describe_death(process: RingProcess, protocol: Protocol, oom_kills_before: i
         how = f"exited with code {code}"
     else:
         how = f"was killed by {_signal_name(-code)}"
-    lines = [f"DataLoader {_name(process)} {how} {_activity(process.channel, protocol)}."]
+    lines = [
+        _stock_wording(process.pid, code),
+        f"DataLoader {_name(process)} {how} {_activity(process.channel, protocol)}.",
+    ]
+    if code == -signal.SIGBUS:
+        lines.append(
+            "shmloader's own segments cannot cause SIGBUS. Look for a mapped file that was "
+            "truncated, or for the dataset's own use of /dev/shm."
+        )
     if code == -signal.SIGKILL:
         lines.append(_oom_verdict(oom_kills_before, host_memory().oom_kills()))
     if report:
@@ -43,6 +51,30 @@ def describe_death(process: RingProcess, protocol: Protocol, oom_kills_before: i
             "must keep its work under `if __name__ == '__main__':`."
         )
     return "\n".join(lines)
+
+
+def _stock_wording(pid: int | None, code: int | None) -> str:
+    """What stock says of this death, word for word, as people and job monitors search for it.
+
+    Stock has one sentence from its SIGCHLD handler and one from its wait. Which of them a user
+    sees depends on timing and on the start method, so both are given.
+    """
+    from_wait = f"DataLoader worker (pid(s) {pid}) exited unexpectedly"
+    if not code:
+        return from_wait
+    if code > 0:
+        how = (
+            f"exited unexpectedly with exit code {code}. Details are lost due to multiprocessing. "
+            "Rerunning with num_workers=0 may give better error trace."
+        )
+    else:
+        how = f"is killed by signal: {signal.strsignal(-code)}. "
+    if code == -signal.SIGBUS:
+        how += (
+            "It is possible that dataloader's workers are out of shared memory. "
+            "Please try to raise your shared memory limit."
+        )
+    return f"DataLoader worker (pid {pid}) {how}\n{from_wait}"
 
 
 def describe_workers(processes: Sequence[RingProcess], protocol: Protocol) -> str:
