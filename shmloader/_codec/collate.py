@@ -24,8 +24,16 @@ def empty(
     """
     lengths = [operator.index(n) for n in (shape if isinstance(shape, Sequence) else [shape])]
     dtype = torch.get_default_dtype() if dtype is None else dtype
-    tensor = _link.empty(lengths, dtype) if _link else None
+    if not isinstance(dtype, torch.dtype):
+        # torch also takes some of Python's types, such as bool, and has its own error for the rest.
+        dtype = torch.empty(0, dtype=dtype, device="cpu").dtype
+    tensor = _link.empty(lengths, dtype) if _link and _fits_a_block(lengths) else None
     return torch.empty(lengths, dtype=dtype, device="cpu") if tensor is None else tensor
+
+
+def _fits_a_block(lengths: list[int]) -> bool:
+    """False for a shape that torch may refuse, so that the error is torch's in a worker too."""
+    return len(lengths) <= 64 and all(0 < length < 1 << 63 for length in lengths)
 
 
 def collate_into(link: _core.WorkerLink | None) -> Callable[[Any], Any]:
