@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from torch.utils.data import DataLoader, Dataset
 
-from shmloader._install import keep_stock
+from shmloader._install import keep_ring, keep_stock
 from shmloader._transport.context import RingContext
 
 T = TypeVar("T")
@@ -42,14 +42,14 @@ def make_loader(
     if transport == "stock":
         if isinstance(given, RingContext):
             loader.multiprocessing_context = given.get_context()
-    elif loader.num_workers > 0:
+    elif isinstance(given, RingContext) and ring_bytes is None and stall_warning == 120.0:
+        keep_ring(loader, given)
+    else:
         if isinstance(given, RingContext):
-            if ring_bytes is None and stall_warning == 120.0:
-                return loader
             ring_bytes = given._ring_bytes if ring_bytes is None else ring_bytes
             stall_warning = given._stall_warning if stall_warning == 120.0 else stall_warning
         if isinstance(given, BaseContext):
             method = given.get_start_method(allow_none=True)
             ring = RingContext(method, ring_bytes=ring_bytes, stall_warning=stall_warning)
-        loader.multiprocessing_context = ring
+        keep_ring(loader, ring)
     return loader

@@ -20,9 +20,13 @@ _DEFAULTS = (None, multiprocessing, torch.multiprocessing)
 _CONTEXT = "multiprocessing_context"
 _KEEP_STOCK = "_shmloader_keep_stock"
 _CACHED = "_shmloader_context"
+_KEEP_RING = "_shmloader_keep_ring"
 
 _options: dict[str, Any] | None = None
-_hooked: set[type] = set()
+# The property that each hooked class had before.
+_hooked: dict[type, property] = {}
+# Classes whose hook a loader from make_loader needs, so that uninstall() must leave it.
+_hooked_for_good: set[type] = set()
 _undo: list[Callable[[], None]] = []
 
 
@@ -53,7 +57,8 @@ def uninstall() -> None:
     """Undo `install()`. Workers that are already running stay on the ring."""
     global _options
     _options = None
-    _hooked.clear()
+    for owner in _hooked.keys() - _hooked_for_good:
+        setattr(owner, _CONTEXT, _hooked.pop(owner))
     while _undo:
         _undo.pop()()
 
@@ -63,8 +68,38 @@ def keep_stock(loader: Any) -> None:
     vars(loader)[_KEEP_STOCK] = True
 
 
+class _KeptRing:
+    """The context that a loader from make_loader uses whenever it has workers.
+
+    torch refuses a context with num_workers=0, and frameworks pass a loader's context to the copy
+    that they build. So the hooked property shows this context only while there are workers.
+    """
+
+    def __init__(self, context: RingContext) -> None:
+        self.context = context
+        _hooked_for_good.add(DataLoader)
+        _hook_property(DataLoader)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Through __init__, so that a process that unpickles the loader gets the hook too.
+        return _KeptRing, (self.context,)
+
+
+def keep_ring(loader: Any, context: RingContext) -> None:
+    """Put a loader on the ring, whatever its `num_workers` is now or is later set to."""
+    # By assignment, as Lightning repeats a loader's assignments on the copy that it builds.
+    setattr(loader, _KEEP_RING, _KeptRing(context))
+    workers = loader.num_workers
+    loader.num_workers = workers or 1  # Or torch would refuse the context.
+    loader.multiprocessing_context = context
+    loader.num_workers = workers
+
+
 def context_for(loader: Any, given: Any) -> Any:
     """The context that `loader` gets now, if its own is `given`."""
+    kept = getattr(loader, "__dict__", {}).get(_KEEP_RING)
+    if kept and given is kept.context and not loader.num_workers:
+        return None
     if _options is None or not getattr(loader, "num_workers", 0) or _KEEP_STOCK in vars(loader):
         return given
     options = dict(_options)
@@ -84,8 +119,7 @@ def _hook_property(owner: type) -> None:
     original = vars(owner)[_CONTEXT]
     hooked = original.getter(lambda loader: context_for(loader, original.fget(loader)))
     setattr(owner, _CONTEXT, hooked)
-    _hooked.add(owner)
-    _undo.append(lambda: setattr(owner, _CONTEXT, original))
+    _hooked[owner] = original
 
 
 def _lend_context(loader: Any) -> Callable[[], None]:

@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 import torch
 from support.data import Items, KiB, Patterns, as_is, assert_same, pattern
+from support.fresh import run_fresh
+from support.procfs import in_segment
 from torch.utils import data
 
 import shmloader
@@ -216,11 +218,39 @@ def test_a_large_stack_of_unequal_shapes_fails_as_in_torch():
         list(make_loader(samples, 2, num_workers=1))
 
 
-def test_the_profiler_still_sees_each_next():
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        list(make_loader(range(5), num_workers=1))
-    label = "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__"
-    assert sum(event.name == label for event in profile.events()) == 6
+LABEL = "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__"
+
+
+def labels_in_a_profile(batches, path, **options):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], **options) as run:
+        list(batches)
+    return sum(event.name == LABEL for event in run.events())
+
+
+def labels_in_a_profile_of_all_threads(batches, path):
+    try:
+        config = torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
+    except TypeError:
+        pytest.skip("this torch cannot profile all threads")
+    return labels_in_a_profile(batches, path, experimental_config=config)
+
+
+def labels_in_an_execution_trace(batches, path):
+    observer = torch.profiler.ExecutionTraceObserver().register_callback(str(path))
+    observer.start()
+    list(batches)
+    observer.unregister_callback()
+    return path.read_text().count(LABEL)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [labels_in_a_profile, labels_in_a_profile_of_all_threads, labels_in_an_execution_trace],
+)
+def test_each_kind_of_profiler_sees_each_next(labels, tmp_path):
+    for transport in ("stock", "ring"):
+        batches = iter(make_loader(range(5), num_workers=1, transport=transport))
+        assert labels(batches, tmp_path / f"{transport}.json") == 6
 
 
 def test_positional_arguments_are_dataloaders():
@@ -228,6 +258,52 @@ def test_positional_arguments_are_dataloaders():
     assert type(loader) is data.DataLoader
     assert (loader.batch_size, loader.num_workers) == (4, 2)
     assert isinstance(loader.multiprocessing_context, RingContext)
+
+
+def set_workers(loader, workers):
+    """torch needs the two to agree, on stock as well."""
+    loader.num_workers, loader.prefetch_factor = workers, 2 if workers else None
+
+
+def rebuilt(loader):
+    """As Lightning and Accelerate do."""
+    names = ("batch_size", "num_workers", "prefetch_factor", "multiprocessing_context")
+    return data.DataLoader(loader.dataset, **{name: getattr(loader, name) for name in names})
+
+
+@pytest.mark.parametrize("at_first", [0, 2])
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda c: pickle.loads(pickle.dumps(c)), rebuilt])
+def test_the_ring_follows_later_changes_of_num_workers(at_first, clone):
+    dataset = Patterns(8)
+    loader = make_loader(dataset, 4, num_workers=at_first, ring_bytes="2MiB")
+    shmloader.install(ring_bytes="8MiB")
+    shmloader.uninstall()
+    for workers in (2, 0, 1):
+        set_workers(loader, workers)
+        for each in (loader, clone(loader)):
+            assert type(each) is data.DataLoader
+            assert [in_segment(rows) for rows, _ in each] == [workers > 0] * 2
+            assert shmloader.stats(each).transport == ("ring" if workers else "stock")
+
+
+def contexts_after_unpickling(pickled):
+    loader = pickle.loads(pickled)
+    without_workers = loader.multiprocessing_context
+    set_workers(loader, 2)
+    return without_workers, type(loader.multiprocessing_context)
+
+
+def test_the_ring_follows_num_workers_in_another_process():
+    pickled = pickle.dumps(make_loader(range(4)))
+    assert run_fresh(contexts_after_unpickling, pickled) == (None, RingContext)
+
+
+def test_a_later_change_keeps_a_choice_of_stock():
+    by_name, by_assignment = make_loader(MAP, transport="stock"), make_loader(MAP)
+    by_assignment.multiprocessing_context = None
+    for loader in (by_name, by_assignment):
+        set_workers(loader, 2)
+        assert loader.multiprocessing_context is None
 
 
 def test_stock_is_the_plain_loader():
