@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import sys
@@ -48,7 +49,7 @@ _FETCHER_NAMES = vars(_need(_UTILS, "fetch"))
 _WORKER_LOOP_NAMES = vars(_need(_UTILS, "worker"))
 _BaseIterator = _need("torch.utils.data.dataloader", "_BaseDataLoaderIter")
 _WorkersIterator = _need("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter")
-_profiling = _need("torch.autograd", "_profiler_enabled")
+_profiler = importlib.import_module("torch.autograd.profiler")
 _dispatch_modes = _need("torch._C", "_len_torch_dispatch_stack")
 _new_shared = _need("torch", "UntypedStorage._new_shared")
 _get_shared_fd = _need("torch", "UntypedStorage._get_shared_fd")
@@ -218,7 +219,7 @@ def with_plain_base(
 # In the trainer.
 
 _ITERATOR_NAMES = (
-    *("_get_data", "_reset", "_worker_pids_set"),
+    *("_get_data", "_next_data", "_reset", "_shutdown_workers", "_worker_pids_set"),
     *("_num_workers", "_prefetch_factor", "_persistent_workers", "_timeout"),
 )
 
@@ -230,12 +231,31 @@ _NEXT_USES = {
 }
 
 
+def _find_observer_check() -> Callable[[], bool]:
+    """`at::hasCallbacks`, which says whether anything would record a label made on this thread.
+
+    Python's own checks miss a profiler of all threads, an execution trace, and native observers.
+    Without the function, we take it that something is always recording.
+    """
+    try:
+        check = ctypes.PyDLL(torch._C.__file__)["_ZN2at12hasCallbacksEv"]
+    except (OSError, AttributeError):
+        return lambda: True
+    check.restype = ctypes.c_bool
+    return check
+
+
+_has_observers = _find_observer_check()
+
+
 class _QuickIterator(_WorkersIterator):  # type: ignore[misc,valid-type]
     """Skips the profiler label around `next()` while nothing is profiling. Making that label
     takes about as long as receiving a small batch."""
 
     def __next__(self) -> Any:
-        if _profiling() or self._IterableDataset_len_called is not None:
+        # A profile of the GPU alone has no observer, and may still use the label.
+        profiling = _has_observers() or getattr(_profiler, "_is_profiler_enabled", True)
+        if profiling or self._IterableDataset_len_called is not None:
             return super().__next__()
         batch = self._next_data()
         self._num_yielded += 1
@@ -264,6 +284,7 @@ class LoaderIterator:
             _remove_worker_pids(id(iterator))
         self._iterator = weakref.ref(iterator)
         self._loader = weakref.ref(loader)
+        self._when_gone: Callable[[], object] = lambda: None
         self._is_torchs = type(iterator) is _WorkersIterator
         self.num_workers: int = iterator._num_workers
         self.prefetch_factor: int = iterator._prefetch_factor
@@ -288,15 +309,35 @@ class LoaderIterator:
     def loader(self) -> Any:
         return self._loader()
 
-    def intercept(self, wait: Callable[[], Any], reset: Callable[..., None]) -> None:
-        """Replace this one iterator's wait for a result, and its start of an epoch."""
+    def intercept(
+        self, next_batch: Callable[[], Any], wait: Callable[[], Any], reset: Callable[..., None]
+    ) -> None:
+        """Replace this one iterator's step, its wait for a result, and its start of an epoch."""
         iterator: Any = self._iterator()
-        iterator._get_data, iterator._reset = wait, reset
+        iterator._next_data, iterator._get_data, iterator._reset = next_batch, wait, reset
         if self._is_torchs and _next_is_as_mirrored():
             iterator.__class__ = _QuickIterator
 
     def when_gone(self, callback: Callable[[], None]) -> None:
-        weakref.finalize(self._iterator(), callback).atexit = False
+        """Call `callback` once, when the iterator is collected or `end` is called."""
+        self._when_gone = finalizer = weakref.finalize(self._iterator(), callback)
+        finalizer.atexit = False
+
+    def end(self) -> None:
+        """Do what collecting the iterator would do, while something still refers to it."""
+        iterator: Any = self._iterator()
+        # One whose construction was interrupted lacks some of what its shutdown uses.
+        with contextlib.suppress(AttributeError):
+            iterator._shutdown_workers()
+        self._when_gone()
+        # These hold batches: the ones that came before their turn, the pin thread's, and any that
+        # our own replacements have taken.
+        for name in ("_task_info", "_data_queue", "_get_data", "_reset"):
+            vars(iterator).pop(name, None)
+
+    def next_batch(self) -> Any:
+        iterator: Any = self._iterator()
+        return type(iterator)._next_data(iterator)
 
     def reset(self, *args: Any, **kwargs: Any) -> None:
         iterator: Any = self._iterator()
@@ -320,10 +361,14 @@ class LoaderIterator:
 
     def retire(self) -> None:
         """Have a persistent loader start new workers for its next epoch."""
-        iterator, loader = self._iterator(), self._loader()
         # Not torchdata's, whose state_dict() would then describe the start of an epoch.
-        if self._is_torchs and getattr(loader, "_iterator", None) is iterator:
-            forget_iterator(loader)
+        if self._is_torchs and self.is_kept_by_loader():
+            forget_iterator(self._loader())
+
+    def is_kept_by_loader(self) -> bool:
+        """Whether the loader will use these workers for its next epoch."""
+        kept = getattr(self._loader(), "_iterator", None)
+        return self.persistent and kept is not None and kept is self._iterator()
 
 
 def forget_iterator(loader: Any) -> None:

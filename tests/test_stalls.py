@@ -1,6 +1,7 @@
 """A worker that sticks is shown, with its stack, and is not disturbed by that."""
 
 import ctypes
+import multiprocessing
 import os
 import signal
 import threading
@@ -9,6 +10,7 @@ import warnings
 
 import pytest
 from support.data import Items
+from support.fresh import Fresh, wait_for
 from support.pinning import pretend_accelerator
 
 from shmloader import make_loader
@@ -91,3 +93,31 @@ def test_a_stopped_worker_is_said_to_be_and_the_epoch_survives_the_timeout():
         next(batches)
     os.kill(batches._workers[0].pid, signal.SIGCONT)
     assert list(batches) == [0, 1, 2]
+
+
+def suspended_while_waiting(pin, limit):
+    if pin:
+        pretend_accelerator()
+    warnings.filterwarnings("error", category=RuntimeWarning)
+    resumed = multiprocessing.RawValue("b")
+    signal.signal(signal.SIGCONT, lambda *_: setattr(resumed, "value", 1))
+
+    def load(index):
+        if index == 1:
+            print("loading")
+            wait_for(lambda: resumed.value)
+            time.sleep(0.3)  # So that the trainer wakes to an empty ring.
+        return index
+
+    return list(make_loader(Items(load, 3), None, num_workers=1, pin_memory=pin, **{limit: 3}))
+
+
+@pytest.mark.parametrize(("pin", "limit"), [(False, "stall_warning"), (True, "timeout")])
+def test_the_time_that_the_job_is_suspended_is_no_stall(pin, limit):
+    with Fresh(suspended_while_waiting, pin, limit) as job:
+        job.line("loading")
+        time.sleep(0.3)
+        os.killpg(job.process.pid, signal.SIGSTOP)
+        time.sleep(3.5)
+        os.killpg(job.process.pid, signal.SIGCONT)
+        assert job.result() == [0, 1, 2]

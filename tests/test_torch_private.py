@@ -160,6 +160,15 @@ def test_next_is_as_we_mirror_it_unless_a_tool_patched_it(monkeypatch):
     assert list(make()) == [0, -1, -2, -3]
 
 
+def test_the_label_is_skipped_only_while_nothing_observes():
+    assert not private._has_observers()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        assert private._has_observers()
+        assert private._profiler._is_profiler_enabled
+    assert not private._has_observers()
+    assert not private._profiler._is_profiler_enabled
+
+
 def test_before_workers_start():
     calls = []
     undo = private.before_workers_start(lambda loader: lambda: calls.append(loader))

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from shmloader._errors import ShmLoaderError
 from shmloader._torch_private import LoaderIterator
+from shmloader._transport.interrupts import InterruptWatch
 from shmloader._transport.pinned import PinnedResults
 from shmloader._transport.reports import describe_workers
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from shmloader._transport.fleet import Fleet
 
 _CHECK_SECONDS = 0.2
+_OVERSLEEP_SECONDS = 0.1
 
 
 class _Echo:
@@ -40,7 +42,8 @@ class Supervisor:
         self._next_check = 0.0
         self._started = False
         self._left_at: float | None = None
-        iterator.intercept(self._next_result, self._reset)
+        self._interrupts = InterruptWatch(iterator, fleet.processes)
+        iterator.intercept(self._interrupts.next_batch, self._next_result, self._reset)
 
     def _reset(self, *args: Any, **kwargs: Any) -> None:
         if self._results is None:
@@ -61,6 +64,7 @@ class Supervisor:
         self._resetting = self._stall_warned = False
         self._left_at = None
         self._fleet.begin_epoch()
+        self._interrupts.begin_epoch()
 
     def _close_shelf(self) -> None:
         shelf = self._fleet.shelf
@@ -95,12 +99,17 @@ class Supervisor:
     def _wait(self, began: float) -> Any:
         """The next item, or None if the workers have nothing more to give."""
         seconds, echo = self._first_slice, None
+        waited, woke = 0.0, began
         while True:
             try:
                 item = self._results.get(True, seconds)
             except queue.Empty:
                 self._check()
-                seconds = self._watch_clock(monotonic() - began)
+                # A sleep that lasted far longer than we asked means that the job was suspended.
+                # The workers could not run either, so that time is not held against them.
+                slept_from, woke = woke, monotonic()
+                waited += min(woke - slept_from, seconds + _OVERSLEEP_SECONDS)
+                seconds = self._watch_clock(waited)
                 if echo is None and self._drained():
                     self._fleet.put((echo := _Echo(), None))
                 continue
