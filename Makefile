@@ -7,7 +7,8 @@ PIP := $(VENV)/bin/pip install --quiet
 CXX_FILES := $(shell find csrc verify -name '*.cpp' -o -name '*.h')
 PACKAGE_FILES := $(shell find csrc/core csrc/python shmloader -type f -not -name '*.pyc')
 
-.PHONY: demo test test-cpp test-python test-frameworks lint format verify bench clean
+.PHONY: demo test test-cpp test-python test-frameworks test-parity test-memory-limit
+.PHONY: lint format verify bench clean
 
 # make demo IMAGES=folder trains on your own JPEG files.
 demo: $(VENV)/.package
@@ -23,6 +24,14 @@ test-python: $(VENV)/.package
 
 test-frameworks: $(VENV)/.package $(VENV)/.frameworks
 	$(VENV)/bin/pytest -q -n 2 tests/frameworks
+
+# make test-parity ARGS=-rP prints the figures of stock and of the ring.
+test-parity: $(VENV)/.package
+	$(VENV)/bin/pytest -q -n 3 tests/parity $(ARGS)
+
+# make test-memory-limit ARGS='--jobs training --limits 1024' runs one case.
+test-memory-limit: $(VENV)/.package
+	$(VENV)/bin/python verify/memory_limit.py $(ARGS)
 
 lint: $(VENV)/.tools
 	$(VENV)/bin/ruff check .
