@@ -301,6 +301,8 @@ def kept_labels(run):
             labels = next(batches)[1]
         kept.append(labels)
         del batches
+    # Room for the trainer's own work must be left, too.
+    torch.empty(300 * MiB, dtype=torch.uint8)
     run.note(kept)
     run.finish()
 
