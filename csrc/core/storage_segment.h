@@ -1,0 +1,64 @@
+// A segment that holds a dataset's storages, which the trainer shares with workers that do not
+// fork. Blocks are appended and never reused, so all that a freed block leaves is a hole.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+
+#include "core/forks.h"
+#include "core/segment.h"
+
+namespace shmloader {
+
+class StorageBlock;
+
+class StorageSegment : public std::enable_shared_from_this<StorageSegment> {
+ public:
+  // `capacity` takes addresses at once, and memory only as blocks are allocated.
+  StorageSegment(Segment file, std::size_t capacity);
+
+  int fd() const { return file_.fd(); }
+  // The bytes that a worker has to map to reach every block so far.
+  std::size_t used() const { return used_.load(std::memory_order_relaxed); }
+  // The largest block that fits. 0 in a forked child, whose parent goes on appending.
+  std::size_t room() const;
+  // Throws HostError if the block does not fit, or the host has no pages for it.
+  std::unique_ptr<StorageBlock> allocate(std::size_t size);
+
+ private:
+  friend class StorageBlock;
+  void release(std::size_t offset);
+
+  Segment file_;
+  std::shared_ptr<Mapping> mapping_;
+  pid_t owner_ = this_process();
+
+  std::mutex mutex_;  // A forked child must not take it: it may have been held at the fork.
+  std::size_t committed_;
+  std::atomic<std::size_t> used_{0};
+  std::map<std::size_t, std::size_t> live_;  // Each block's start, and its end.
+};
+
+// Its pages go back to the host once it is destroyed, and no forked child can still read it.
+class StorageBlock {
+ public:
+  StorageBlock(std::shared_ptr<StorageSegment> segment, std::size_t offset, std::size_t size)
+      : segment_(std::move(segment)), offset_(offset), size_(size) {}
+  ~StorageBlock();
+
+  const std::shared_ptr<StorageSegment>& segment() const { return segment_; }
+  std::size_t offset() const { return offset_; }
+  std::span<std::byte> bytes() const { return {segment_->mapping_->data() + offset_, size_}; }
+
+ private:
+  std::shared_ptr<StorageSegment> segment_;
+  std::size_t offset_;
+  std::size_t size_;
+  ForkWatch forks_;
+};
+
+}  // namespace shmloader
