@@ -9,6 +9,7 @@
 #include "python/buffer.h"
 #include "python/columns.h"
 #include "python/stack_probe.h"
+#include "python/storage_blocks.h"
 #include "python/torch_names.h"
 #include "python/trainer_link.h"
 #include "python/worker_link.h"
@@ -178,4 +179,5 @@ PYBIND11_MODULE(_core, m) {
   bind_trainer(m);
   bind_worker(m);
   bind_collate(m);
+  bind_storage_blocks(m);
 }
