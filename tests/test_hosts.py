@@ -199,35 +199,36 @@ def test_a_low_file_size_limit(limit):
 
 
 def spawned(method, tensors):
-    """Both workers add up the whole dataset, and say what memory of their own that took."""
+    """Both workers add up the whole dataset, and say which files it lies in."""
     hosts.limit("NOFILE", 1024)
     parts = [pattern(i, 64 * MiB // tensors) for i in range(tensors)]
     dataset = Items(functools.partial(weigh, TensorDataset(*parts)), 2)
     reports = list(make_loader(dataset, None, num_workers=2, multiprocessing_context=method))
     assert [total for total, *_ in reports] == [sum(int(part.max()) for part in parts)] * 2
-    assert not any(part.is_shared() for part in parts)
-    assert procfs.segment_files() == []
-    return reports
+    return [weigh(TensorDataset(*parts), 0), *reports]
 
 
 def weigh(dataset, index):
     total = sum(int(tensor.max()) for tensor in dataset.tensors)
-    with open("/proc/self/smaps") as smaps:
-        maps = smaps.read().split("VmFlags:")
-    [fields] = [m.split() for m in maps if procfs.SEGMENT in m and " rw-p " in m]
-    inode = fields[fields.index("rw-p") + 3]
-    copied = int(fields[fields.index("Anonymous:") + 1])
-    return total, inode, copied, len(os.listdir("/proc/self/fd"))
+    starts, inodes = [tensor.data_ptr() for tensor in dataset.tensors], set()
+    with open("/proc/self/maps") as maps:
+        for span, _, _, _, inode, *_ in map(str.split, maps):
+            start, end = (int(address, 16) for address in span.split("-"))
+            if any(start <= address < end for address in starts):
+                inodes.add(int(inode))
+    return total, inodes, len(os.listdir("/proc/self/fd"))
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
-@pytest.mark.parametrize("tensors", [1, 1500])
+@pytest.mark.parametrize(
+    ("method", "tensors"), [("spawn", 1500), ("forkserver", 1500), ("spawn", 1)]
+)
 def test_a_dataset_reaches_spawned_workers_through_one_segment(method, tensors):
     reports = run_fresh(spawned, method, tensors, wrapper=hosts.with_dev_shm("size=16m"))
-    assert len({inode for _, inode, _, _ in reports}) == 1
-    for _, _, copied, descriptors in reports:
-        assert copied == 0
-        assert descriptors < 40
+    inodes = set.union(*(inodes for _, inodes, _ in reports))
+    if hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+        assert 0 not in inodes, "the trainer has kept a copy"
+    assert len(inodes - {0}) == 1
+    assert max(descriptors for *_, descriptors in reports) < 40
 
 
 def spawned_with_no_room():

@@ -1,5 +1,6 @@
 """What a dataset looks like in a worker that did not fork."""
 
+import io
 import multiprocessing
 import subprocess
 import sys
@@ -7,58 +8,149 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support.data import as_is, assert_same
-from support.fresh import environment
+from support import hosts
+from support.data import MiB, assert_same
+from support.fresh import environment, run_fresh
+from support.remote import Asker, Remote
 
 from shmloader import make_loader
 
 
-class Holder(torch.utils.data.Dataset):
-    def __init__(self, context):
-        self.live = torch.zeros(4).share_memory_()
-        self.epoch = torch.tensor(0)
-        self.counter = context.Value("i", 0)
-        self.scratch = torch.zeros(1000)
-        self.alias = self.scratch[10:]
-        table = np.arange(40_000.0).reshape(200, 200)
-        self.kinds = {
-            "conjugate": torch.tensor([1 + 2j]).conj(),
-            "transposed": torch.rand(3, 4).t(),
-            "empty": torch.zeros(0, 3),
-            "parameter": torch.nn.Linear(2, 2).weight,
-            "sparse": torch.eye(3).to_sparse(),
-            "arrays": [table, table.T, table[::2], table.astype("U5"), np.arange(3)],
-        }
-
-    def __len__(self):
-        return 4
-
-    def __getitem__(self, index):
-        with self.counter.get_lock():
-            self.counter.value += 1
-        self.live[1] = 5
-        self.scratch[10] += 1
-        return float(self.live[0]), float(self.alias[0]), self.kinds, int(self.epoch)
+class Tagged(torch.Tensor):
+    pass
 
 
+def saved_and_loaded(tensor):
+    file = io.BytesIO()
+    torch.save(tensor, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def train(model):
+    model(torch.rand(8, 3)).square().sum().backward()
+    torch.optim.Adam(model.parameters(), fused=True).step()
+    model[0].bias.data.add_(1)
+
+
+def check_writes_are_seen_everywhere(method):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+    scratch, loaded, once_lent = torch.zeros(1000), saved_and_loaded(torch.zeros(9)), torch.zeros(3)
+    once_lent[0].numpy()
+    other_split = loaded[5:]
+    borrowed = torch.from_numpy(np.zeros(9))
+    live = {
+        "plain": torch.zeros(3),
+        "shared": torch.zeros(3).share_memory_(),
+        "split": loaded[:5],
+        "once lent": once_lent,
+        "borrowed": borrowed[2:],
+        "subclass": torch.zeros(3).as_subclass(Tagged),
+        "conjugate": torch.tensor([1 + 2j]).conj(),
+        "negated": torch.tensor([1 + 2j]).conj().imag,
+        "sparse": torch.sparse_coo_tensor([[0, 2]], torch.from_numpy(np.ones(2)), (3,)),
+    }
+    counter = multiprocessing.get_context(method).Value("i", 0)
+    dataset = Remote(model=model, scratch=scratch, alias=scratch[10:], live=live, counter=counter)
+    ask = Asker(dataset, method)
+    assert_same(ask.each("live"), [live] * 2)
+
+    train(model)
+    assert_same(ask.each("dict(model.state_dict())"), [dict(model.state_dict())] * 2)
+    dense = [tensor._values() if tensor.is_sparse else tensor for tensor in live.values()]
+    assert_same(ask.after(lambda: [tensor.add_(3) for tensor in dense], "live"), live)
+
+    ask.first("scratch[10].add_(5), setattr(counter, 'value', 8)")
+    assert (scratch[10], counter.value, ask.each("int(alias[0])")) == (5, 8, [5, 5])
+    # The page that a worker has written must go on following the trainer.
+    assert ask.after(lambda: scratch.fill_(7), "int(scratch[11])") == 7
+    assert not other_split.any()
+    return True
+
+
+def hide_the_swap():
+    """As in the versions of torch that lack it."""
+    torch.UntypedStorage._swap_data_ptr_ = None
+
+
+def without_the_swap(check, *args):
+    hide_the_swap()
+    return check(*args)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_shared_tensors_stay_live_and_a_workers_other_writes_stay_its_own(method):
-    dataset = Holder(multiprocessing.get_context(method))
-    loader = make_loader(
-        dataset,
-        None,
-        collate_fn=as_is,
-        num_workers=2,
-        persistent_workers=True,
-        multiprocessing_context=method,
-    )
-    first = list(loader)
-    assert [item[:2] for item in first] == [(0, 1), (0, 1), (0, 2), (0, 2)]
-    assert_same(first[0][2], dataset.kinds)
-    dataset.live[0] = 7
-    dataset.epoch += 1
-    assert [(item[0], item[3]) for item in loader] == [(7, 1)] * 4
-    assert (dataset.live[1], dataset.counter.value, dataset.scratch[10]) == (5, 8, 0)
+def test_every_write_to_a_tensor_is_seen_everywhere_at_once(method):
+    check_writes_are_seen_everywhere(method)
+
+
+def test_writes_are_seen_everywhere_in_a_torch_that_cannot_swap():
+    assert run_fresh(without_the_swap, check_writes_are_seen_everywhere, "forkserver")
+
+
+def test_values_arrive_and_what_cannot_move_is_brought_up_to_date_each_epoch(tmp_path):
+    table = np.arange(40_000.0).reshape(200, 200)
+    kinds = {
+        "transposed": torch.rand(3, 4).t(),
+        "empty": torch.zeros(0, 3),
+        "parameter": torch.nn.Linear(2, 2).weight,
+        "sparse": torch.eye(3).to_sparse(),
+        "arrays": [table, table.T, table[::2], table.astype("U5"), np.zeros(9999), np.arange(3)],
+    }
+    lent, lent_twice = torch.zeros(10 * MiB), torch.from_numpy(np.zeros(10 * MiB, np.float32))
+    arrays = [lent[:4].numpy(), lent_twice[:4].numpy()]
+    mapped = torch.from_file(str(tmp_path / "file"), shared=True, size=4)
+    moved_away = torch.zeros(4096)
+    copied = [lent, lent_twice, mapped, moved_away]
+    dataset = Remote(kinds=kinds, copied=copied, table=table, replaced=torch.ones(MiB))
+    ask = Asker(dataset, "spawn")
+    assert_same(ask.each("kinds"), [kinds] * 2)
+
+    arrays.append(moved_away.numpy())
+    moved_away.add_(9).share_memory_().zero_()
+    assert arrays.pop().sum() == 9 * 4096
+    for array in arrays:
+        array[0] = 1
+    mapped[0] = moved_away[0] = 1
+    for tensor in copied:
+        tensor.data[1] = 2
+    assert ask.each("[tensor[:3].tolist() for tensor in copied]") == [[[1, 2, 0]] * 4] * 2
+    assert [array[:3].tolist() for array in arrays] == [[1, 2, 0]] * 2
+    assert np.fromfile(tmp_path / "file", np.float32).tolist() == [1, 2, 0, 0]
+
+    dataset.replaced = None
+    assert ask.each("int(replaced.sum())") == [MiB] * 2
+
+    ask.first("table.fill(-1)")
+    table[0, 1] = 5
+    assert (ask.each("table[0, 1]"), table[0, 2]) == ([-1, 1], 2)
+
+
+def copies_follow(method, count):
+    tensors = [torch.zeros(MiB // count) for _ in range(count)]
+    ask = Asker(Remote(tensors=tensors), method, workers=1)
+    ask.first("0")
+    for tensor in tensors:
+        tensor.data.add_(1)
+    return ask.first("sum(int(t.sum()) for t in tensors)"), any(t.is_shared() for t in tensors)
+
+
+def copies_follow_with_few_descriptors():
+    hosts.limit("NOFILE", 128)
+    return copies_follow("spawn", 128)
+
+
+@pytest.mark.parametrize(
+    ("call", "dev_shm"),
+    [
+        ((copies_follow, "spawn", 1), "size=1m"),
+        ((copies_follow, "forkserver", 256), None),
+        ((copies_follow_with_few_descriptors,), None),
+    ],
+    ids=["small /dev/shm", "too many for a forkserver", "few descriptors"],
+)
+def test_a_torch_that_cannot_swap_copies_where_stock_fails(call, dev_shm):
+    wrapper = hosts.with_dev_shm(dev_shm) if dev_shm else ()
+    assert run_fresh(without_the_swap, *call, wrapper=wrapper) == (MiB, False)
 
 
 @pytest.mark.filterwarnings("ignore:Got pickle error")

@@ -1,0 +1,75 @@
+"""The files that hold a dataset: what goes into which, and how a new worker maps one."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from multiprocessing.reduction import DupFd
+from typing import Any, TypeVar
+
+_Item = TypeVar("_Item")
+
+_ALIGNMENT = 64
+_OWN_FILE_BYTES = 8 << 20
+_MOST_OWN_FILES = 16
+
+
+def aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def by_file(items: Iterable[_Item], size: Callable[[_Item], int]) -> list[list[_Item]]:
+    """Give each of the few largest items a file of its own, and put all the rest in one more.
+
+    Closing a file gives back its memory and its addresses, even on a host that cannot punch holes.
+    """
+    items = list(items)
+    large = max(_OWN_FILE_BYTES, sum(map(size, items)) // _MOST_OWN_FILES)
+    groups = [[item] for item in items if size(item) >= large]
+    rest = [item for item in items if size(item) < large]
+    return [*groups, rest] if rest else groups
+
+
+def write_at(fd: int, offset: int, data: memoryview) -> None:
+    while data:
+        written = os.pwrite(fd, data, offset)
+        data, offset = data[written:], offset + written
+
+
+class Call:
+    """Unpickles as the result of `function(*args)`."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self._reduced = function, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+@dataclass(frozen=True, eq=False)
+class MappedFile:
+    """Unpickles as a writable view of the file. Pickle just one for each file and process."""
+
+    file: Any  # Keeps the descriptor open.
+    size: int
+    access: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _map, (DupFd(self.file.fileno()), self.size, self.access)
+
+    def part(self, offset: int, size: int) -> Call:
+        return Call(_part, self, offset, size)
+
+
+def _map(inherited: Any, size: int, access: int) -> memoryview:
+    fd = inherited.detach()
+    try:
+        return memoryview(mmap.mmap(fd, size, access=access))
+    finally:
+        os.close(fd)
+
+
+def _part(memory: memoryview, offset: int, size: int) -> memoryview:
+    return memory[offset : offset + size]

@@ -1,0 +1,87 @@
+"""The undocumented names of torch's storages. tests/test_torch_storage.py pins each one."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
+}
+
+
+def can_swap() -> bool:
+    return callable(getattr(torch.UntypedStorage, "_swap_data_ptr_", None))
+
+
+def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
+    """Every tensor over either storage follows. `resizable()` is swapped too."""
+    storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
+
+
+def storage_of(reference: StorageWeakRef) -> torch.UntypedStorage | None:
+    """Unlike Python's weak references, this kind is safe while only tensors hold the storage."""
+    return torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
+
+
+def tensor_count(storage: torch.UntypedStorage) -> int:
+    """How many tensors lie over the storage, whether or not Python can reach them."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def without_sign_bit(tensor: torch.Tensor) -> torch.Tensor:
+    """Flips the lazy negation of `conj().imag`, and keeps the memory."""
+    return torch._neg_view(tensor)
+
+
+def possibly_lent(
+    storages: Iterable[torch.UntypedStorage], known: Iterable[torch.Tensor]
+) -> set[int]:
+    """The ids of the storages into whose memory a NumPy array may point.
+
+    `numpy()` makes the storage non-resizable for good, and gives the array a tensor of its own
+    that is not a view. So no array is left if every tensor over the storage is one of `known`, a
+    view, or the base of a view.
+    """
+    suspects = {storage._cdata: storage for storage in storages if not storage.resizable()}
+    harmless: dict[int, set[object]] = {key: set() for key in suspects}
+    with torch._C.DisableTorchFunction():
+        # Looking through every object takes a while, and the known tensors are usually enough.
+        for tensors in (known, _all_views()):
+            if not suspects:
+                break
+            for key, holder in _holders(tensors):
+                if key in harmless:
+                    harmless[key].add(holder)
+            suspects = {k: s for k, s in suspects.items() if tensor_count(s) > len(harmless[k])}
+    return set(map(id, suspects.values()))
+
+
+def _holders(tensors: Iterable[torch.Tensor]) -> Iterator[tuple[int, object]]:
+    """Keys for a storage and for one tensor over it: one of `tensors`, its base or its part."""
+    for tensor in tensors:
+        # Some subclasses and layouts have no storage.
+        with contextlib.suppress(RuntimeError):
+            if parts := _SPARSE_PARTS.get(tensor.layout):
+                for part in parts:
+                    yield getattr(tensor, part)().untyped_storage()._cdata, (tensor._cdata, part)
+                continue
+            key = tensor.untyped_storage()._cdata
+            yield key, tensor._cdata
+            if tensor._base is not None and tensor._base.layout is torch.strided:
+                yield key, tensor._base._cdata
+
+
+def _all_views() -> Iterator[torch.Tensor]:
+    for value in gc.get_objects():
+        # Not isinstance(), which would wake lazy proxies by asking for their __class__.
+        if issubclass(type(value), torch.Tensor) and value._base is not None:
+            yield value

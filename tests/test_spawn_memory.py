@@ -1,0 +1,185 @@
+"""What a dataset costs when workers do not fork, and when that memory is given back."""
+
+import gc
+import multiprocessing
+import os
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from support import hosts, procfs
+from support.data import KiB, MiB, pattern
+from support.fresh import run_fresh
+from support.remote import Asker, Remote
+
+from shmloader._codec.dataset_storages import SharedStorages
+
+needs_the_swap = pytest.mark.skipif(
+    not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="this torch cannot move a storage"
+)
+
+
+def segment_bytes(*pids):
+    """The memory in all the segments that these processes have open."""
+    files = {os.stat(file).st_ino: file for pid in pids for file in procfs.segment_files(pid)}
+    return procfs.allocated_bytes(files.values())
+
+
+def move(*tensors):
+    """As the start of a worker does. The result stands for that worker."""
+    storages = SharedStorages()
+    storages.share([tensor.untyped_storage() for tensor in tensors], list(tensors))
+    return storages
+
+
+def heap_bytes():
+    return procfs.status("RssAnon") * KiB
+
+
+def moved_once():
+    array = np.ones(40 * MiB, np.uint8)
+    source, whole = weakref.ref(array), torch.from_numpy(array)
+    del array
+    dataset = Remote(own=torch.ones(40 * MiB, dtype=torch.uint8), part=whole[MiB:])
+    dataset.own[:9].numpy()
+    other_split, before = whole[:MiB], heap_bytes()
+    del whole
+    addresses = set()
+    for _ in range(2):
+        ask = Asker(dataset, "forkserver", workers=1)
+        assert ask.first("int(own.max() + part.min())") == 2
+        addresses.add((dataset.own.data_ptr(), dataset.part.data_ptr()))
+        assert 80 * MiB <= segment_bytes("self") < 82 * MiB
+        del ask
+    assert (len(addresses), source()) == (1, None)
+    assert before - heap_bytes() > 75 * MiB
+    del dataset
+    assert segment_bytes("self") == 40 * MiB
+    del other_split
+    return procfs.segment_files(), procfs.segment_mappings()
+
+
+@needs_the_swap
+def test_tensors_move_once_and_their_segments_go_with_them():
+    assert run_fresh(moved_once) == ([], [])
+
+
+def freed_among_others():
+    sizes = [100, MiB + 4, 36, 2 * MiB, *[1000] * 2000, MiB, 8]
+    tensors = {index: pattern(index, size) for index, size in enumerate(sizes)}
+    workers = move(*tensors.values())
+    full = segment_bytes("self")
+    assert full < sum(sizes) + 64 * len(sizes)
+    for index in list(tensors):
+        if index not in (0, 2, 1000, len(sizes) - 1):
+            del tensors[index]
+    assert segment_bytes("self") == full
+    del workers
+    assert segment_bytes("self") <= 5 * os.sysconf("SC_PAGESIZE")
+
+    # A dataset that grows a little for each epoch.
+    for index in range(len(sizes), len(sizes) + 300):
+        sizes.append(4000)
+        tensors[index] = pattern(index, 4000)
+        move(tensors[index])
+    assert len(procfs.segment_files()) == 1
+    return all(torch.equal(tensor, pattern(i, sizes[i])) for i, tensor in tensors.items())
+
+
+@needs_the_swap
+def test_a_freed_tensor_gives_back_its_pages_once_no_worker_has_it():
+    assert run_fresh(freed_among_others)
+
+
+def across_a_fork():
+    tensors = {index: pattern(index, MiB) for index in range(3)}
+    move(*tensors.values())
+    ours, theirs = multiprocessing.Pipe()
+
+    def child():
+        del tensors[0]
+        move(own := pattern(8, MiB))
+        theirs.send(None)
+        theirs.recv()
+        theirs.send(torch.equal(tensors[1], pattern(1, MiB)) and torch.equal(own, pattern(8, MiB)))
+
+    process = multiprocessing.Process(target=child)
+    process.start()
+    ours.recv()
+    del tensors[1]
+    move(later := pattern(9, MiB))
+    ours.send(None)
+    assert ours.recv()
+    process.join()
+    assert torch.equal(tensors[0], pattern(0, MiB))
+    assert torch.equal(later, pattern(9, MiB))
+    move(pattern(0, 16 * MiB))
+    return segment_bytes("self")
+
+
+@needs_the_swap
+def test_a_forked_child_keeps_what_the_trainer_frees_and_harms_nothing():
+    assert run_fresh(across_a_fork) == 3 * MiB
+
+
+def without_holes():
+    hosts.deny("madvise")
+    large, small = pattern(0, 16 * MiB), pattern(1, MiB)
+    move(large, small)
+    del large
+    return segment_bytes("self")
+
+
+@needs_the_swap
+def test_a_large_tensor_is_given_back_where_holes_cannot_be_punched():
+    assert run_fresh(without_holes) == MiB
+
+
+def under_a_file_size_limit():
+    hosts.limit("FSIZE", 3 * MiB)
+    tensors = [pattern(index, MiB) for index in range(8)]
+    return move(*tensors).refusal, segment_bytes("self")
+
+
+@needs_the_swap
+def test_tensors_that_each_fit_the_file_size_limit_are_shared():
+    assert run_fresh(under_a_file_size_limit) == ("", 8 * MiB)
+
+
+class Converted:
+    """Travels as 40 MiB of array and 40 of tensor, of which the worker keeps two bytes."""
+
+    made = ()
+
+    def __getstate__(self):
+        state = np.ones(40 * MiB, np.uint8), torch.ones(40 * MiB, dtype=torch.uint8)
+        Converted.made += tuple(map(weakref.ref, state))
+        return state
+
+    def __setstate__(self, state):
+        self.values = [int(part[-1]) for part in state]
+        self.held_while_loading = segment_bytes("self")
+
+
+def arrays(workers):
+    gc.disable()
+    dataset = Remote(table=np.ones(40 * MiB, np.uint8), blank=np.zeros(40 * MiB, np.uint8))
+    dataset.converted = Converted()
+    before = heap_bytes()
+    ask = Asker(dataset, "forkserver", workers)
+    seen = ask.each("converted.values, converted.held_while_loading, int(table.min())")
+    snapshot = 40 * MiB if workers > 1 else 0
+    for values, held_while_loading, least in seen:
+        assert (values, least) == ([1, 1], 1)
+        assert held_while_loading < snapshot + 2 * MiB
+    assert [made() for made in Converted.made] == [None] * 2 * workers
+    assert heap_bytes() - before < 20 * MiB
+    assert segment_bytes("self") < 2 * MiB
+    pids = [child.pid for child in multiprocessing.active_children()]
+    return segment_bytes(*pids) // (10 * MiB) * 10
+
+
+@pytest.mark.parametrize(("workers", "shared_mib"), [(1, 0), (2, 40)])
+def test_only_arrays_that_the_trainer_keeps_stay_in_a_segment(workers, shared_mib):
+    assert run_fresh(arrays, workers) == shared_mib
