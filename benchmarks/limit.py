@@ -17,7 +17,7 @@ from benchmarks.crew import Crew
 from benchmarks.job import Job
 from shmloader._bench.consumer import checksum, read_every_byte
 from shmloader._codec.collate import collate_into
-from shmloader._host.allocator import keep_heap_warm
+from shmloader._host.allocator import WarmHeap
 
 # Enough that no core idles at the end, and too few for the counter's lock to show.
 _CLAIMS_PER_CORE = 32
@@ -71,7 +71,7 @@ def checksums(job: Job) -> list[int]:
 
 def _prepare() -> None:
     torch.set_num_threads(1)
-    keep_heap_warm()
+    WarmHeap().keep_for(256 << 20, room=1 << 30)
     # Even a warm heap would give new pages for a request over 32 MiB.
     ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
     collate_into(None)

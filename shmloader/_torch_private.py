@@ -1,4 +1,7 @@
-"""Every use of a name that torch does not document. tests/test_torch_private.py pins each one."""
+"""The names that torch does not document, but for those in _torch_storage.py.
+
+tests/test_torch_private.py pins each one.
+"""
 
 from __future__ import annotations
 
@@ -177,11 +180,6 @@ def is_live_shared(storage: torch.UntypedStorage) -> bool:
         return bool(_get_shared_fd(storage) >= 0)
     except RuntimeError:
         return True  # Shared by file name.
-
-
-def version(tensor: torch.Tensor) -> int:
-    """Rises with each in-place operation on the tensor or a view of it."""
-    return tensor._version
 
 
 # Without these, batches merely cost a copy.

@@ -39,7 +39,8 @@ def check_prefetch(make, batch_size, prefetch, **options):
     )
     iterator = iter(loader)
     for number in range(batches):
-        wait_for(lambda due=min(ahead + number, batches): dataset.loaded.value == due)
+        due = min(ahead + number, batches)
+        wait_for(lambda due=due: dataset.loaded.value == due)
         assert_same(next(iterator), make(batch_size * (number + 1) - 1))
 
 

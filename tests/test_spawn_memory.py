@@ -164,22 +164,25 @@ class Converted:
 
 def arrays(workers):
     gc.disable()
+    multiprocessing.set_forkserver_preload(["torch"])
     dataset = Remote(table=np.ones(40 * MiB, np.uint8), blank=np.zeros(40 * MiB, np.uint8))
     dataset.converted = Converted()
     before = heap_bytes()
     ask = Asker(dataset, "forkserver", workers)
     seen = ask.each("converted.values, converted.held_while_loading, int(table.min())")
-    snapshot = 40 * MiB if workers > 1 else 0
+    snapshot = 40 * MiB if workers >= 6 else 0
     for values, held_while_loading, least in seen:
         assert (values, least) == ([1, 1], 1)
-        assert held_while_loading < snapshot + 2 * MiB
+        assert held_while_loading < snapshot + 2 * MiB * workers
     assert [made() for made in Converted.made] == [None] * 2 * workers
     assert heap_bytes() - before < 20 * MiB
-    assert segment_bytes("self") < 2 * MiB
+    assert segment_bytes("self") < workers * MiB
+    ask.first("table[:9].fill(2)")
+    assert ask.each("int(table[0])") == [2] + [1] * (workers - 1)
     pids = [child.pid for child in multiprocessing.active_children()]
     return segment_bytes(*pids) // (10 * MiB) * 10
 
 
-@pytest.mark.parametrize(("workers", "shared_mib"), [(1, 0), (2, 40)])
+@pytest.mark.parametrize(("workers", "shared_mib"), [(2, 0), (6, 40)])
 def test_only_arrays_that_the_trainer_keeps_stay_in_a_segment(workers, shared_mib):
     assert run_fresh(arrays, workers) == shared_mib

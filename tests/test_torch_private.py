@@ -26,7 +26,7 @@ def test_a_missing_name_fails_with_the_torch_version():
 
 def test_no_other_module_reaches_into_torch():
     for path in Path(shmloader.__file__).parent.rglob("*.py"):
-        if path.name != "_torch_private.py":
+        if path.name not in ("_torch_private.py", "_torch_storage.py"):
             assert not re.findall(r"\btorch(?:\.\w+)*\._[a-zA-Z]\w*", path.read_text()), path
 
 
@@ -98,13 +98,6 @@ def test_which_storages_are_live_shared(tmp_path):
     mapped = torch.UntypedStorage.from_file(str(tmp_path / "file"), True, 8)
     storages = [torch.UntypedStorage(8), torch.UntypedStorage(8).share_memory_(), mapped]
     assert list(map(private.is_live_shared, storages)) == [False, True, False]
-
-
-def test_version_rises_with_writes_through_a_view():
-    tensor = torch.ones(4)
-    before = private.version(tensor)
-    tensor[1:].zero_()
-    assert private.version(tensor) > before
 
 
 def test_a_storage_keeps_its_python_object():

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks.job import Job
-from shmloader._host.allocator import keep_heap_warm
+from shmloader._host.allocator import WarmHeap
 
 _RUN_AHEAD_BYTES = 2 << 20
 
@@ -21,7 +21,7 @@ def depth(job: Job, least: int, most: int) -> int:
 def prepare_worker() -> None:
     torch.set_num_threads(1)
     # A ring worker does this for itself. It is no part of a transport, so the peers get it too.
-    keep_heap_warm()
+    WarmHeap().keep_for(256 << 20, room=1 << 30)
     # A tensor's own pickle goes through torch.save, at many times the cost of an array's.
     copyreg.pickle(torch.Tensor, _as_array)
 

@@ -16,7 +16,8 @@ from typing import Any
 
 from shmloader._errors import SegmentError
 from shmloader._host.backing import create_segment
-from shmloader._host.memory import host_memory, local_ranks
+from shmloader._host.memory import host_memory
+from shmloader._host.ranks import local_ranks
 from shmloader._sizes import format_size
 
 # A trial gives up on a batch by itself, well before this. This is for whatever else may hang.

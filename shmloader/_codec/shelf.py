@@ -24,6 +24,10 @@ from shmloader._codec.dataset_storages import SharedStorages
 from shmloader._codec.pickler import as_bytes, reduce_as_bytes
 from shmloader._codec.spool import Spool
 
+# If every worker rewrites a shared array, its snapshot is one copy more than stock has. With so
+# many workers and the trainer, that is under 15% more.
+_WORKERS_TO_SHARE_ARRAYS = 6
+
 
 class Shelf:
     """What the workers of one iterator share. Keep it until they have ended."""
@@ -32,22 +36,19 @@ class Shelf:
         self._workers = workers
         self._storages = SharedStorages()
         self._arrays = ArraySnapshots()
-        self._more_epochs = True
 
     @property
     def refusal(self) -> str:
         """Why some leaf that was meant to be shared went by value, or ""."""
         return self._storages.refusal or self._arrays.refusal
 
-    def workers_started(self, persistent: bool) -> None:
+    def workers_started(self) -> None:
         """Let go of all that only a start needs."""
         self._arrays.close()
-        self._more_epochs = persistent
 
     def refresh(self) -> None:
         """Call as each epoch starts, for the sake of the storages that could not be moved."""
-        if self._more_epochs:
-            self._storages.refresh()
+        self._storages.refresh()
 
     def _share(self, pickled: dataset_pickle.DatasetPickle) -> dict[int, Any]:
         """By number, what unpickles as each leaf that the worker is to map."""
@@ -55,8 +56,7 @@ class Shelf:
         storages = {n: leaf for n, leaf in kept.items() if isinstance(leaf, torch.UntypedStorage)}
         found = self._storages.share(list(storages.values()), pickled.tensors)
         shared = dict(zip(storages, found, strict=True))
-        # A single worker has nobody to share with, and its writes would cost a second copy.
-        if self._workers > 1:
+        if self._workers >= _WORKERS_TO_SHARE_ARRAYS:
             arrays = {n: leaf for n, leaf in kept.items() if n not in storages}
             shared.update(zip(arrays, self._arrays.share(list(arrays.values())), strict=True))
         return {number: leaf for number, leaf in shared.items() if leaf is not None}

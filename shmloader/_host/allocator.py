@@ -1,4 +1,4 @@
-"""Keeps glibc from returning a busy worker's freed memory, only to fault it in for the next batch."""
+"""Keeps a busy worker's freed heap, which glibc would return only to fault it in again."""
 
 import ctypes
 import os

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shmloader._host.cgroups import find_cgroups, read_counters, read_text
-from shmloader._host.ranks import local_ranks as local_ranks
 from shmloader._sizes import format_size
 
 _MiB = 1 << 20

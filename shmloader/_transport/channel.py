@@ -15,17 +15,21 @@ from typing import Any
 from shmloader import _core
 from shmloader._codec.blame import unsendable
 from shmloader._codec.encode import encode
+from shmloader._codec.shelf import Shelf
 from shmloader._errors import ShmLoaderError
 from shmloader._transport.tally import Tally
 
 
 class Channel:
-    def __init__(self, index: int, link: _core.TrainerLink, tallies: Sequence[Tally]) -> None:
+    def __init__(
+        self, index: int, link: _core.TrainerLink, tallies: Sequence[Tally], shelf: Shelf
+    ) -> None:
         self.index = index
         self.link = link
         self.dismissed = False  # Whether the worker has been told that it may exit.
         self.stopped_at: float | None = None
         self._tallies = tallies
+        self._shelf: Shelf | None = shelf  # The worker reads its dataset from there.
         self.probe: _core.Doorbell | None = _core.Doorbell()
         # The worker writes stacks here, also from a signal handler, so it must never block.
         # Native, as a KeyboardInterrupt just after os.pipe() would lose both descriptors.
@@ -69,7 +73,7 @@ class Channel:
         for tally in self._tallies:
             tally.note_sizes()
         self.link.close()
-        self.probe = self.reports = None
+        self.probe = self.reports = self._shelf = None
         for tally in self._tallies:
             tally.close(self.link)
 

@@ -14,11 +14,12 @@ from typing import Any
 from shmloader import _core
 from shmloader._codec.shelf import Shelf, Shelved
 from shmloader._errors import SerializationError, ShmLoaderError, WorkerDiedError
-from shmloader._host.memory import host_memory, local_ranks
+from shmloader._host.memory import host_memory
+from shmloader._host.ranks import local_ranks
 from shmloader._torch_private import LoaderIterator
 from shmloader._transport import worker
 from shmloader._transport.channel import Channel
-from shmloader._transport.process import RingProcess, create_process, forkserver_leftovers
+from shmloader._transport.process import RingProcess, create_process
 from shmloader._transport.protocol import Protocol
 from shmloader._transport.provision import provision_arena, provision_segment
 from shmloader._transport.queues import RingEvent, RingQueue
@@ -71,7 +72,7 @@ class Fleet:
         workers = self._iterator.num_workers if self._iterator else 1
         arena = self._arena(workers)
         link = self.inbox.connect(provision_segment(self._ring_bytes, index), arena)
-        channel = Channel(index, link, self.tallies)
+        channel = Channel(index, link, self.tallies, self.shelf)
         tasks.bind(channel)
         done.attach(channel)
 
@@ -89,7 +90,6 @@ class Fleet:
             workers=workers,
             ranks=local_ranks(),
             trainer=self._owner,
-            leftovers=forkserver_leftovers() if start_method == "forkserver" else (),
             protocol=self.protocol,
         )
         parts = {id(tasks): worker.Part.TASKS, id(results): worker.Part.RESULTS}

@@ -156,6 +156,8 @@ _CLASSES = {"fork": _ForkProcess, "spawn": _SpawnProcess, "forkserver": _ForkSer
 
 
 def create_process(start_method: str, channel: Channel, *args: object) -> RingProcess:
+    if start_method == "forkserver":
+        args += (_ForkserverLeftovers(),)
     process: RingProcess = _CLASSES[start_method](target=worker.main, args=args)
     process.name = process.name.replace(type(process).__name__, "RingProcess")
     process.channel = channel
@@ -173,15 +175,19 @@ def _server_running() -> bool:
     return pid is not None and _core.process_running(pid)
 
 
-def forkserver_leftovers() -> tuple[str, ...]:
-    """The server's socket and its folder, which stay behind if the trainer is killed."""
-    # Here and not in start(), where the server would inherit our signal mask for good.
-    forkserver.ensure_running()
-    address = forkserver._forkserver._forkserver_address  # type: ignore[attr-defined]
-    if not address or not os.path.isabs(address):
-        return ()
-    # A child process shares its parent's folder.
-    return (address,) if multiprocessing.parent_process() else (address, os.path.dirname(address))
+class _ForkserverLeftovers:
+    """Unpickles as the server's socket and its folder, which stay if the trainer is killed."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # After the dataset is pickled, as on stock, so that the two peaks of memory do not meet.
+        # And before our signals are blocked, as the server would inherit that mask for good.
+        forkserver.ensure_running()
+        address = forkserver._forkserver._forkserver_address  # type: ignore[attr-defined]
+        paths = [address] if address and os.path.isabs(address) else []
+        # A child process shares its parent's folder.
+        if paths and not multiprocessing.parent_process():
+            paths.append(os.path.dirname(address))
+        return tuple, (paths,)
 
 
 def _children() -> set[BaseProcess]:

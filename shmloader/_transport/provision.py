@@ -8,7 +8,8 @@ import resource
 from shmloader import _core
 from shmloader._errors import SegmentError
 from shmloader._host.backing import create_segment
-from shmloader._host.memory import address_space, host_memory, local_ranks
+from shmloader._host.memory import address_space, host_memory
+from shmloader._host.ranks import local_ranks
 from shmloader._sizes import format_size
 
 # The header and both rings. Larger rings stream no faster, as they outgrow the cache.

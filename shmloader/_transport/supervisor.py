@@ -11,6 +11,7 @@ import warnings
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from shmloader._codec.shelf import Shelf
 from shmloader._errors import ShmLoaderError
 from shmloader._torch_private import LoaderIterator
 from shmloader._transport.interrupts import InterruptWatch
@@ -70,7 +71,10 @@ class Supervisor:
 
     def _close_shelf(self) -> None:
         shelf = self._fleet.shelf
-        shelf.workers_started(self._iterator.persistent)
+        shelf.workers_started()
+        if not self._iterator.persistent:
+            # There is no later epoch to refresh it for. Each channel holds it for its worker.
+            self._fleet.shelf = Shelf()
         if shelf.refusal:
             _warn(f"each worker gets its own copy of some of the dataset: {shelf.refusal}.")
 

@@ -61,7 +61,6 @@ class Wiring:
     workers: int
     ranks: int
     trainer: int
-    leftovers: tuple[str, ...]
     protocol: Protocol
 
 
@@ -107,7 +106,8 @@ class _Done:
         self.is_set = link.stopped
 
 
-def main(wiring: Wiring, call: Shelved) -> None:
+def main(wiring: Wiring, call: Shelved, leftovers: tuple[str, ...] = ()) -> None:
+    """`leftovers` are the files to remove if the trainer is killed."""
     segment, own_bell, trainer_bell, arena, probe, reports = (passed.fd for passed in wiring.fds)
     # After a fork the original belongs to an object that the garbage collector may close.
     reports = os.dup(reports)
@@ -117,7 +117,7 @@ def main(wiring: Wiring, call: Shelved) -> None:
             segment, own_bell, trainer_bell, arena, wiring.arena_shape, owned_bytes
         )
         _take_signals(link, wiring.trainer, reports)
-        link.watch(wiring.trainer, probe, _STACK_SIGNAL, reports, wiring.leftovers)
+        link.watch(wiring.trainer, probe, _STACK_SIGNAL, reports, leftovers)
         _torch_private.ignore_parent_changes()
         quick_collate = collate_into(link)
 
