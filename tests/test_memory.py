@@ -161,19 +161,20 @@ def with_two_huge_samples(punches_holes):
         hosts.deny("madvise", error=errno.ENOSYS)
     dataset = Items(lambda i: pattern(i, 40 * MiB if i in (5, 6) else 64 * KiB), 400)
     loader = make_loader(dataset, num_workers=2, persistent_workers=True)
+    reserve = procfs.status("RssAnon") * KiB / 9
     for index, batch in enumerate(loader):
         assert batch[0, 0] == pattern(index, 4)
         if index == 200:
-            while_busy = shared_bytes()
+            assert shared_bytes() < 1.1 * reserve + 2 * MiB < 40 * MiB
     del batch
-    # What stays is the rings and the arena's table.
-    wait_for(lambda: shared_bytes() < 1.5 * MiB)
-    return while_busy
+    # The reserve passes to the next loader. What stays is the rings and the arena's table.
+    assert list(make_loader([1], num_workers=1)) == [1]
+    return wait_for(lambda: shared_bytes() < 1.5 * MiB)
 
 
 @pytest.mark.parametrize("punches_holes", [True, False])
 def test_a_huge_batchs_memory_goes_back_soon_and_the_rest_when_idle(punches_holes):
-    assert run_fresh(with_two_huge_samples, punches_holes) < 8 * MiB
+    assert run_fresh(with_two_huge_samples, punches_holes)
 
 
 def heap_of_an_idle_worker():

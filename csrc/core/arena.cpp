@@ -146,15 +146,8 @@ std::optional<Range> Arena::allocate(std::size_t size, bool may_grow) {
     unclaim(*run);
     return std::nullopt;
   }
-  const Range block = bytes_of(*run);
-  header_.used.add(block.size);
-  try {
-    if (shape_.grows) commit(*run);
-  } catch (const HostError&) {
-    release(block);
-    throw;
-  }
-  return block;
+  header_.used.add(run->count * granule());
+  return bytes_of(*run);
 }
 
 // A truncation that began before our claim may cut our block off. Returns false if it takes long,
@@ -167,13 +160,16 @@ bool Arena::outlast_truncation() const {
   return true;
 }
 
-void Arena::commit(Run block) {
+void Arena::commit(Range bytes, std::byte* mapped) {
+  if (!shape_.grows) return;
+  const Run block = run_of(bytes);
   const auto missing = [](Word& word) { return ~word.committed.load(std::memory_order_relaxed); };
   std::optional<Run> run = first_run(block, 1, SIZE_MAX, missing);
-  // Whatever is spare lies in pieces that are too small for this block. Many go, to pay for it.
-  if (run) trim_to(std::max(kSlackBytes, used() / 8), run->count * granule());
+  // Whatever is spare lies in pieces that are too small for this block. Some go, to pay for it.
+  if (run) trim_to(std::max(kFragmentBytes, used() / 8), run->count * granule());
   for (; run; run = first_run({run->end(), block.end() - run->end()}, 1, SIZE_MAX, missing)) {
-    file_->commit(bytes_of(*run));
+    const Range range = bytes_of(*run);
+    file_->commit(range, mapped ? mapped + (range.offset - bytes.offset) : nullptr);
     raise_to(header_.reach, run->end());
     mark(*run, true);
   }
@@ -196,7 +192,7 @@ void Arena::mark(Run run, bool committed) {
 void Arena::release(Range block) {
   if (block.size == 0) return;
   header_.used.subtract(block.size);
-  unclaim({(block.offset - begin_) / granule(), block.size / granule()});
+  unclaim(run_of(block));
 }
 
 void Arena::trim() { trim_to(demand().spare_limit(shape_.depth)); }

@@ -19,6 +19,9 @@ namespace shmloader {
 // Blocks are counted in these.
 inline std::size_t granule() { return std::max(16 * KiB, page_size()); }
 
+// Batches of varying size leave gaps. A growing arena tolerates this much, or an eighth of its use.
+inline constexpr std::size_t kFragmentBytes = 16 * MiB;
+
 class Arena {
  public:
   // Every process is told this. None takes it from the file.
@@ -35,9 +38,11 @@ class Arena {
   // Called once, by the trainer, before any other process has the file.
   void initialise();
 
-  // A committed block, or nothing if there is no room. Throws HostError if the host refuses new
-  // pages. Unless `may_grow`, it asks for none.
+  // A block, or nothing if there is no room. Unless `may_grow`, its pages are committed already.
   std::optional<Range> allocate(std::size_t size, bool may_grow = true);
+  // Must precede any use of a new block. `mapped` is its address, if it has one. Throws HostError
+  // if the host refuses the pages; the block is then still the caller's to release.
+  void commit(Range block, std::byte* mapped = nullptr);
   // Takes any whole granules of a block. They stay committed until trim().
   void release(Range block);
   // Gives the host the spare memory that demand() does not justify.
@@ -102,6 +107,9 @@ class Arena {
   };
 
   Range bytes_of(Run run) const { return {begin_ + run.first * granule(), run.count * granule()}; }
+  Run run_of(Range block) const {
+    return {(block.offset - begin_) / granule(), block.size / granule()};
+  }
   std::size_t reach() const;
   template <class Bits>
   std::optional<Run> first_run(Run within, std::size_t least, std::size_t most, Bits bits) const;
@@ -109,7 +117,6 @@ class Arena {
   bool claim(Run run);
   void unclaim(Run run);
   bool outlast_truncation() const;
-  void commit(Run block);
   void mark(Run run, bool committed);
   void trim_to(std::size_t bytes, std::size_t owed = 0);
   void punch_spare(std::size_t count);

@@ -2,7 +2,7 @@
 //
 // A spare block is free but still has its pages. Filling one is several times faster than filling
 // new memory, but the stock DataLoader keeps none. So spare blocks stay only while a worker is
-// likely to need them.
+// likely to need them, but for a reserve that is small beside the job.
 //
 // This lies in the arena's header. No batch depends on it, so every access is relaxed.
 #pragma once
@@ -37,7 +37,7 @@ class Demand {
   }
   std::size_t loading() const { return loading_.load(kRelaxed); }
   std::uint64_t tasks() const { return tasks_.load(kRelaxed); }
-  // Keeps nothing spare for as long as tasks() stays at `tasks`.
+  // Keeps only the reserve for as long as tasks() stays at `tasks`.
   void expire(std::uint64_t tasks) { expired_at_.store(tasks + 1, kRelaxed); }
 
   // The size to expect of the next batch. It follows a larger batch at once, and a smaller slowly.
@@ -51,12 +51,18 @@ class Demand {
   // The most that the host's free memory allows to be spare.
   void cap_spare(std::size_t bytes) { spare_cap_.store(bytes, kRelaxed); }
 
+  // What may stay spare however idle the loader is. Only one of a trainer's loaders has that right.
+  void set_reserve(std::size_t bytes) { reserve_.store(bytes, kRelaxed); }
+  void allow_reserve(bool allowed) { may_reserve_.store(allowed, kRelaxed); }
+
   // `depth` is how many batches can be on their way at once.
   std::size_t spare_limit(std::size_t depth) const {
-    if (expired_at_.load(kRelaxed) == tasks() + 1) return 0;
+    const bool expired = expired_at_.load(kRelaxed) == tasks() + 1;
     const bool frugal = resting_.load(kRelaxed) > 0 || copies_.load(kRelaxed);
-    const std::size_t batches = frugal ? loading() + 1 : depth;
-    return std::min<std::size_t>(batches * batch_bytes() + kSlackBytes, spare_cap_.load(kRelaxed));
+    const std::uint64_t batches = frugal ? loading() + 1 : depth;
+    const std::uint64_t needed = expired ? 0 : batches * batch_bytes() + kSlackBytes;
+    const std::uint64_t reserve = may_reserve_.load(kRelaxed) ? reserve_.load(kRelaxed) : 0;
+    return std::min(std::max(needed, reserve), spare_cap_.load(kRelaxed));
   }
 
   // Whether the training loop is in next(). Short of memory, workers load only while it is.
@@ -72,6 +78,8 @@ class Demand {
   std::atomic<std::uint64_t> expired_at_;
   std::atomic<std::uint64_t> batch_bytes_;
   std::atomic<std::uint64_t> spare_cap_;
+  std::atomic<std::uint64_t> reserve_;
+  std::atomic<std::uint32_t> may_reserve_;
   std::atomic<std::uint32_t> copies_;
   alignas(kLine) std::atomic<std::uint32_t> trainer_waits_;
 };

@@ -13,6 +13,8 @@
 namespace shmloader {
 namespace {
 
+constexpr std::size_t kFaultAroundBytes = 64 * KiB;
+
 std::atomic<std::size_t> mapping_count{0};
 
 rlim_t soft_limit(int resource) {
@@ -101,10 +103,10 @@ std::shared_ptr<Mapping> Mapping::split_off(std::span<std::byte> pages) {
 }
 
 void prefault(std::span<std::byte> pages) {
-  // MADV_POPULATE_READ, which older headers lack. It maps shared memory writable too, and takes a
-  // third of the time that MADV_POPULATE_WRITE does.
-  constexpr int kPopulateRead = 22;
-  ::madvise(pages.data(), pages.size(), kPopulateRead);
+  // A read fault maps its neighbours too, and writable. A write fault maps only its own page.
+  for (std::size_t at = 0; at < pages.size(); at += kFaultAroundBytes) {
+    [[maybe_unused]] const std::byte byte = *static_cast<volatile std::byte*>(&pages[at]);
+  }
 }
 
 Segment Segment::in_memory() {
@@ -139,11 +141,17 @@ void Segment::commit(std::size_t new_size) {
   }
 }
 
-void Segment::commit(Range range) const {
+void Segment::commit(Range range, std::byte* mapped) const {
   const std::size_t end = range.offset + range.size;
   // Checked first, as the kernel's own answer is SIGXFSZ.
   if (const rlim_t limit = soft_limit(RLIMIT_FSIZE); end > limit) {
     throw HostError("the file size limit (ulimit -f) is " + std::to_string(limit) + " bytes");
+  }
+  // fallocate holds the file's lock, so workers would take turns. Here it only lengthens the file.
+  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack.
+  if (mapped && allocate(fd(), end - page_size(), end) == 0 &&
+      ::madvise(mapped, range.size, kPopulateWrite) == 0) {
+    return;
   }
   if (const int error = allocate(fd(), range.offset, end)) {
     discard(range);

@@ -53,7 +53,7 @@ class Mapping {
   std::map<std::byte*, std::size_t> split_off_;
 };
 
-// Maps committed pages in one call rather than one fault each, where the kernel can.
+// Maps committed pages ahead of their use, many at a time.
 void prefault(std::span<std::byte> pages);
 
 class Segment {
@@ -67,8 +67,9 @@ class Segment {
 
   // Lengthens the file to `size` and allocates the new pages. All or nothing.
   void commit(std::size_t size);
-  // Commits a range that no other process is using, and lengthens the file if it must.
-  void commit(Range range) const;
+  // Commits a range that no other process is using, and lengthens the file if it must. It is
+  // faster if it is told where the range is mapped.
+  void commit(Range range, std::byte* mapped = nullptr) const;
   // Each gives pages back to the host, or returns false.
   bool discard(Range range) const;
   bool truncate(std::size_t size) const;

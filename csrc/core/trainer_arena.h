@@ -19,7 +19,7 @@ class TrainerArena {
   // `bytes` or a copy of them, which a fork will not share.
   Bytes as_private(Bytes bytes);
 
-  const Arena& arena() const { return *arena_; }
+  Arena& arena() const { return *arena_; }
 
  private:
   bool may_lease(Range block) const;

@@ -21,16 +21,17 @@ WorkerEnd::WorkerEnd(const Segment& segment, std::shared_ptr<Arena> arena, Doorb
 // the heap, and as much again in the trainer.
 std::shared_ptr<Lease> WorkerEnd::allocate(std::size_t size) {
   std::unique_lock lock(mutex_);
-  std::optional<Range> block;
+  const std::optional<Range> block = arena_->allocate(size, Clock::now() >= grow_again_at_);
+  if (!block) return nullptr;
+  std::shared_ptr<Lease> lease;
   try {
-    block = arena_->allocate(size, Clock::now() >= grow_again_at_);
-    if (!block) return nullptr;
-    std::shared_ptr<Lease> lease = ledger_->lease(*block);
+    lease = ledger_->lease(*block);
+    arena_->commit(*block, lease->data());
     prefault_once(*lease);
     held_at_most_ = std::max(held_at_most_, ledger_->held_bytes());
     return lease;
   } catch (const HostError& error) {
-    if (block) arena_->release(*block);
+    if (!lease) arena_->release(*block);
     grow_again_at_ = Clock::now() + std::chrono::seconds(1);
     lock.unlock();
     note_shortage("found no shared memory for " + std::to_string(size / KiB) + " KiB: " +
@@ -39,7 +40,7 @@ std::shared_ptr<Lease> WorkerEnd::allocate(std::size_t size) {
   }
 }
 
-// Asking again for pages that are mapped already costs a few percent of filling them.
+// Touching pages that are mapped already would cost a cache miss each.
 void WorkerEnd::prefault_once(const Lease& block) {
   const std::uint64_t now = arena_->discards() + ledger_->mappings_made();
   if (std::exchange(prefaulted_as_of_, now) != now) prefaulted_.clear();

@@ -140,11 +140,18 @@ void bind_trainer(py::module_& m) {
       .def("interrupt", &Inbox::interrupt)
       .def("set_waiting",
            [](const Inbox& inbox, bool waiting) {
-             if (Demand* demand = inbox.demand()) demand->set_trainer_waits(waiting);
+             if (Arena* arena = inbox.arena()) arena->demand().set_trainer_waits(waiting);
            })
       .def("note_copies",
            [](const Inbox& inbox) {
-             if (Demand* demand = inbox.demand()) demand->note_copies();
+             if (Arena* arena = inbox.arena()) arena->demand().note_copies();
+           })
+      .def("allow_reserve",
+           [](const Inbox& inbox, bool allowed) {
+             if (Arena* arena = inbox.arena()) {
+               arena->demand().allow_reserve(allowed);
+               arena->trim();
+             }
            })
       .def("take_shortage", &Inbox::take_shortage);
 }
@@ -174,10 +181,12 @@ void bind_worker(py::module_& m) {
            [](const WorkerLink& link) { return link.end()->arena().demand().batch_bytes(); })
       .def("loading", [](const WorkerLink& link) { return link.end()->arena().demand().loading(); })
       .def("spare_bytes", [](const WorkerLink& link) { return link.end()->arena().spare(); })
-      .def("cap_spare",
-           [](const WorkerLink& link, std::size_t bytes) {
-             link.end()->arena().demand().cap_spare(bytes);
-             link.end()->arena().trim();
+      .def("limit_spare",
+           [](const WorkerLink& link, std::size_t reserve, std::size_t most) {
+             Arena& arena = link.end()->arena();
+             arena.demand().set_reserve(reserve);
+             arena.demand().cap_spare(most);
+             arena.trim();
            })
       .def("draft", [](const WorkerLink& link) { return Draft(link.end()); })
       .def("send_plain", &WorkerLink::send_plain)

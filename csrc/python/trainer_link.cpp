@@ -60,9 +60,9 @@ void Inbox::interrupt() {
   bell_->ring();
 }
 
-Demand* Inbox::demand() const {
+Arena* Inbox::arena() const {
   for (const auto& link : links_) {
-    if (link->end()) return &link->end()->arena()->arena().demand();
+    if (link->end()) return &link->end()->arena()->arena();
   }
   return nullptr;
 }

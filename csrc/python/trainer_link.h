@@ -50,7 +50,7 @@ class Inbox {
   // True once, after the first result of a worker that has had to slow down.
   bool take_shortage() { return std::exchange(shortage_, false); }
   // Null once every link is closed.
-  Demand* demand() const;
+  Arena* arena() const;
 
   static inline py::handle decode_error;
 

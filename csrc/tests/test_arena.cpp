@@ -9,7 +9,12 @@ struct Fixture {
     arena.initialise();
   }
 
-  Range take(std::size_t count) { return arena.allocate(granules(count)).value(); }
+  Range take(std::size_t count) {
+    const Range block = arena.allocate(granules(count)).value();
+    arena.commit(block);
+    return block;
+  }
+  Range take_bytes(std::size_t size) { return take(size / granule()); }
   std::size_t begin() const { return Arena::table_bytes(arena.shape().size); }
   std::size_t block_bytes() const { return allocated_bytes(file.fd()) - begin(); }
 
@@ -88,12 +93,12 @@ TEST(growth_gives_back_spare_pieces_that_are_too_small) {
   Fixture f(growing());
   std::vector<Range> pieces;
   for (int i = 0; i < 20; ++i) {
-    pieces.push_back(f.arena.allocate(MiB).value());
+    pieces.push_back(f.take_bytes(MiB));
     f.take(1);
   }
   for (const Range& piece : pieces) f.arena.release(piece);
-  CHECK(f.arena.allocate(20 * MiB));
-  CHECK(f.block_bytes() == 20 * MiB + granules(20) + kSlackBytes);
+  f.take_bytes(20 * MiB);
+  CHECK(f.block_bytes() == 20 * MiB + granules(20) + kFragmentBytes);
 }
 
 TEST(what_stays_spare_follows_what_the_workers_do) {
@@ -101,7 +106,7 @@ TEST(what_stays_spare_follows_what_the_workers_do) {
   Fixture f(growing(6));
   Demand& demand = f.arena.demand();
   const auto spare = [&] { return f.arena.trim(), f.block_bytes(); };
-  f.arena.release(f.arena.allocate(20 * kBatch).value());
+  f.arena.release(f.take_bytes(20 * kBatch));
   demand.note_batch(kBatch);
   CHECK(spare() == 6 * kBatch + kSlackBytes);
   demand.change(Activity::kBetweenTasks, Activity::kLoading);
@@ -116,6 +121,10 @@ TEST(what_stays_spare_follows_what_the_workers_do) {
   demand.expire(demand.tasks() - 1);
   CHECK(spare() == MiB);
   demand.expire(demand.tasks());
+  demand.set_reserve(MiB / 2);
+  demand.allow_reserve(true);
+  CHECK(spare() == MiB / 2);
+  demand.allow_reserve(false);
   CHECK(spare() == 0 && f.arena.peak_file_bytes() == f.begin() + 20 * kBatch);
 }
 
@@ -142,11 +151,11 @@ TEST(without_hole_punching_the_spare_end_of_the_file_is_cut_off) {
   CHECK(f.block_bytes() == 0 && f.take(30).offset == f.begin() && f.block_bytes() == granules(30));
 }
 
-TEST(a_refused_commit_takes_no_block) {
-  Fixture f(growing());
+TEST(a_refused_commit_leaves_no_block_taken) {
+  Link link(growing());
   refuse(SYS_fallocate, ENOSPC);
-  CHECK_THROWS(HostError, f.arena.allocate(MiB));
-  CHECK(f.arena.used() == 0 && f.arena.spare() == 0);
+  CHECK(!link.worker.allocate(MiB));
+  CHECK(link.worker.arena().used() == 0 && link.worker.arena().spare() == 0);
 }
 
 TEST(a_worker_that_outlives_the_close_gets_no_kept_block) {
@@ -178,6 +187,7 @@ void check_processes_never_share_a_block() {
       f.arena.release(block);
       f.arena.trim();
       block = f.arena.allocate(granules(1 + random.below(step % 9 ? 8 : 100))).value_or(Range{});
+      if (block.size > 0) f.arena.commit(block, mapping->data() + block.offset);
       mark = step * 8 + seed;
       for (std::size_t at = 0; at < block.size; at += granule()) *marks(at) = mark;
     }

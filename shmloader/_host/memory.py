@@ -74,6 +74,11 @@ def host_memory() -> HostMemory:
     return HostMemory()
 
 
+def private_bytes(pid: int) -> int:
+    """The resident memory of a process that no file backs, or 0 where /proc does not say."""
+    return read_counters(Path(f"/proc/{pid}/status")).get("RssAnon", 0) * 1024
+
+
 def address_space() -> Headroom | None:
     """The room under `ulimit -v`, if there is such a limit."""
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]

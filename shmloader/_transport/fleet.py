@@ -8,8 +8,9 @@ import queue
 import signal
 import time
 import traceback
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from shmloader import _core
 from shmloader._codec.shelf import Shelf, Shelved
@@ -30,6 +31,9 @@ from shmloader._transport.tally import Tally
 
 class Fleet:
     """The iterator owns it, through the result queue. Nothing here holds the iterator."""
+
+    # The one that began an epoch last. Only its arena keeps a reserve of memory while idle.
+    _latest: ClassVar[weakref.ref[Fleet] | None] = None
 
     def __init__(
         self,
@@ -139,6 +143,10 @@ class Fleet:
             process.join()
 
     def begin_epoch(self) -> None:
+        if (earlier := Fleet._latest and Fleet._latest()) and earlier is not self:
+            earlier.inbox.allow_reserve(False)
+        Fleet._latest = weakref.ref(self)
+        self.inbox.allow_reserve(True)
         self._oom_kills = host_memory().oom_kills()
 
     # The result queue. With pin_memory a thread calls get(), and any error but Empty would end it.

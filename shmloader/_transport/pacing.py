@@ -15,13 +15,16 @@ from typing import Any
 
 from shmloader import _core
 from shmloader._host.allocator import WarmHeap
-from shmloader._host.memory import Headroom, host_memory
+from shmloader._host.memory import Headroom, host_memory, private_bytes
 from shmloader._sizes import format_size
 
-# With no task for this long, the prefetch is full or the epoch is over.
-_REST_SECONDS = 0.025
-# With no task for any worker for this long, the loader keeps nothing.
+# A worker rests once it has waited as long as its last task took, within these bounds. By then the
+# prefetch is full or the epoch is over.
+_LEAST_PATIENCE, _MOST_PATIENCE = 0.025, 0.25
+# With no task for any worker for this long, the arena keeps only its reserve.
 _EXPIRY_SECONDS = 1.0
+# The reserve, as a part of the trainer's own memory. So it is under a tenth of the job's.
+_RESERVE_FRACTION = 9
 # How often a busy worker reads the host's limits, and gives back its freed heap.
 _LOOK_SECONDS = 0.25
 _TRIM_SECONDS = 2.0
@@ -34,11 +37,13 @@ _SMALL_BATCH = 1 << 20
 class PacedTasks:
     """The task queue, as the worker loop sees it."""
 
-    def __init__(self, link: _core.WorkerLink, workers: int, ranks: int) -> None:
+    def __init__(self, link: _core.WorkerLink, trainer: int, workers: int, ranks: int) -> None:
         self._link = link
+        self._trainer = trainer
         self._workers = workers
         self._ranks = ranks
         self._heap = WarmHeap()
+        self._task_began = monotonic()
         self._next_look = 0.0
         self._next_trim = monotonic() + _TRIM_SECONDS
         # A few batches of this size could use up the memory that was free at the last look.
@@ -46,25 +51,26 @@ class PacedTasks:
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         link = self._link
+        now = monotonic()
         seconds = (math.inf if timeout is None else timeout) if block else 0
-        if not link.await_task(min(seconds, _REST_SECONDS)):
-            self._rest(seconds - _REST_SECONDS)
-        if monotonic() >= self._next_look or link.batch_bytes() >= self._large_batch:
+        patience = min(max(now - self._task_began, _LEAST_PATIENCE), _MOST_PATIENCE, seconds)
+        if not link.await_task(patience):
+            self._rest(until=now + seconds)
+        self._task_began = monotonic()
+        if self._task_began >= self._next_look or link.batch_bytes() >= self._large_batch:
             self._wait_for_memory()
         return link.take_task()
 
-    def _rest(self, seconds: float) -> None:
+    def _rest(self, until: float) -> None:
         """Wait on for a task."""
         link = self._link
         link.rest()
         self._heap.trim()
-        if link.await_task(min(seconds, _EXPIRY_SECONDS)):
-            return
-        if seconds > _EXPIRY_SECONDS:
+        while not link.await_task(min(until - monotonic(), _EXPIRY_SECONDS)):
+            if monotonic() >= until:
+                raise queue.Empty
             link.expire()
-            self._heap.trim()
-        if not link.await_task(seconds - _EXPIRY_SECONDS):
-            raise queue.Empty
+            self._look()
 
     def _wait_for_memory(self) -> None:
         """Short of memory, load a batch only when the training loop asks for it."""
@@ -92,7 +98,7 @@ class PacedTasks:
         room = host_memory().headroom()
         ours = sys.maxsize if room is None else room.size // self._ranks + link.spare_bytes()
         spare = ours // _SPARE_FRACTION
-        link.cap_spare(spare)
+        link.limit_spare(private_bytes(self._trainer) // _RESERVE_FRACTION, spare)
         self._heap.keep_for(link.batch_bytes(), spare // self._workers)
         self._large_batch = max(spare // self._workers, _SMALL_BATCH)
         self._next_look = monotonic() + _LOOK_SECONDS

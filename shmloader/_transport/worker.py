@@ -123,7 +123,7 @@ def main(wiring: Wiring, call: Shelved, leftovers: tuple[str, ...] = ()) -> None
 
         worker_loop, args, kwargs = call.load()
         parts = {
-            id(Part.TASKS): PacedTasks(link, wiring.workers, wiring.ranks),
+            id(Part.TASKS): PacedTasks(link, wiring.trainer, wiring.workers, wiring.ranks),
             id(Part.RESULTS): _Results(link, wiring),
             id(Part.DONE): _Done(link),
         }
