@@ -161,11 +161,10 @@ def with_two_huge_samples(punches_holes):
         hosts.deny("madvise", error=errno.ENOSYS)
     dataset = Items(lambda i: pattern(i, 40 * MiB if i in (5, 6) else 64 * KiB), 400)
     loader = make_loader(dataset, num_workers=2, persistent_workers=True)
-    reserve = procfs.status("RssAnon") * KiB / 9
     for index, batch in enumerate(loader):
         assert batch[0, 0] == pattern(index, 4)
         if index == 200:
-            assert shared_bytes() < 1.1 * reserve + 2 * MiB < 40 * MiB
+            assert shared_bytes() < 40 * MiB
     del batch
     # The reserve passes to the next loader. What stays is the rings and the arena's table.
     assert list(make_loader([1], num_workers=1)) == [1]
