@@ -106,7 +106,7 @@ def _verdict(tally: Tally, counts: Any, persistent: bool) -> str:
         return f"Worker start-up is the bottleneck: {waits}, mostly for a first batch. {fix}."
     if counts["sending_seconds"] > counts["loading_seconds"]:
         fix = (
-            "Batches do not fit the segment: raise ring_bytes or the memory limit"
+            "Batches do not fit the segment: raise ring_bytes, or leave it unset"
             if counts["streamed"]
             else "Send fewer Python objects, or collate into shmloader.empty()"
         )

@@ -1,7 +1,7 @@
 """How much more memory this process may commit.
 
-Past a cgroup's limit, allocating shared pages does not fail: it calls the OOM killer. So we look
-before every allocation.
+Past a cgroup's limit, allocating shared pages does not fail: it calls the OOM killer. So workers
+look before they load ahead, and the trainer looks before it allocates `ring_bytes`.
 """
 
 from __future__ import annotations
