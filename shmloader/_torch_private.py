@@ -303,6 +303,16 @@ class LoaderIterator:
             frame = frame.f_back
         return None
 
+    def is_being_constructed_here(self) -> bool:
+        """Whether the iterator's `__init__` is among this thread's callers."""
+        iterator = self._iterator()
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            if frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is iterator:
+                return True
+            frame = frame.f_back
+        return False
+
     @property
     def loader(self) -> Any:
         return self._loader()

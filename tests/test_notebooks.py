@@ -124,6 +124,21 @@ def test_iterators_that_were_interrupted_while_starting_do_not_pile_up():
     assert run_fresh(interrupted_inside_iter) == 1
 
 
+class Ranked:
+    """Orders the samples by running a loader of its own, as hard-example mining does."""
+
+    def __iter__(self):
+        yield from sorted(make_loader(range(6), None, num_workers=1), reverse=True)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_loader_that_a_sampler_runs_leaves_the_starting_iterator_alone(persistent):
+    loader = make_loader(
+        range(6), None, sampler=Ranked(), num_workers=1, persistent_workers=persistent
+    )
+    assert [list(loader), list(loader)] == [[5, 4, 3, 2, 1, 0]] * 2
+
+
 def interrupted(loader, target="group"):
     batches = iter(loader)
     first = [next(batches), next(batches)]

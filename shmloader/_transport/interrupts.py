@@ -89,8 +89,10 @@ class InterruptWatch:
         if self._ended:
             return True  # Another Ctrl-C may have cut its end short.
         if self._constructing_thread is not None:
-            # That thread has moved on, so an exception broke out of the construction.
-            return self._constructing_thread == threading.get_ident()
+            # If that thread has moved on, an exception broke out of the construction. But it may
+            # still be inside, as a sampler can run a loader of its own.
+            same_thread = self._constructing_thread == threading.get_ident()
+            return same_thread and not self._iterator.is_being_constructed_here()
         if self._in_next or self._iterator.is_kept_by_loader():
             return False
         # A program with a handler of its own may carry on through the signal.
