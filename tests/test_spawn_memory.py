@@ -13,6 +13,7 @@ from support.data import KiB, MiB, pattern
 from support.fresh import run_fresh
 from support.remote import Asker, Remote
 
+from shmloader import make_loader
 from shmloader._codec.dataset_storages import SharedStorages
 
 needs_the_swap = pytest.mark.skipif(
@@ -90,6 +91,19 @@ def freed_among_others():
 @needs_the_swap
 def test_a_freed_tensor_gives_back_its_pages_once_no_worker_has_it():
     assert run_fresh(freed_among_others)
+
+
+def batches_as_a_dataset():
+    batches = list(make_loader([pattern(i, MiB) for i in range(4)], 2, num_workers=1))
+    assert all(map(procfs.in_segment, batches))
+    move(*batches)
+    assert torch.equal(batches[1][1], pattern(3, MiB))
+    return len(procfs.segment_mappings()), segment_bytes("self")
+
+
+@needs_the_swap
+def test_a_batch_that_is_moved_lets_go_of_its_arena():
+    assert run_fresh(batches_as_a_dataset) == (1, 4 * MiB)
 
 
 def across_a_fork():

@@ -27,6 +27,8 @@ from shmloader._host.backing import create_segment
 
 # The attribute in which a moved storage keeps its block.
 _BLOCK = "_shmloader_block"
+# The attribute in which a batch's storage keeps its lease. csrc/python/leaves.cpp sets it.
+_LEASE = "_shmloader_memory"
 # Leaves room for later starts, so that a dataset which grows a little each epoch needs few files.
 _LEAST_CAPACITY = 8 << 20
 # A forkserver takes a worker's descriptors in one message, which holds 253. Ours need some.
@@ -148,6 +150,8 @@ def _place(storage: torch.UntypedStorage, to_come: int, move: bool) -> _core.Sto
         # share_memory_() move the storage away.
         setattr(storage, _BLOCK, block)
         _torch_storage.swap_memory(storage, _storage_over(block))
+        # No array points into the old memory, or the storage would not have been moved.
+        vars(storage).pop(_LEASE, None)
     return block
 
 
