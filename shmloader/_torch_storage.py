@@ -81,7 +81,15 @@ def _holders(tensors: Iterable[torch.Tensor]) -> Iterator[tuple[int, object]]:
 
 
 def _all_views() -> Iterator[torch.Tensor]:
-    for value in gc.get_objects():
-        # Not isinstance(), which would wake lazy proxies by asking for their __class__.
-        if issubclass(type(value), torch.Tensor) and value._base is not None:
-            yield value
+    yield from [tensor for tensor in _all_tensors() if tensor._base is not None]
+
+
+def _all_tensors() -> list[torch.Tensor]:
+    classes = [torch.Tensor]
+    for known in classes:
+        classes += type.__subclasses__(known)
+    # An instance refers to its class. Not gc.get_objects(): while we held that list, a thread that
+    # is building a tuple would fail with SystemError.
+    found = gc.get_referrers(*classes)
+    # Not isinstance(), which would wake lazy proxies by asking for their __class__.
+    return [value for value in found if issubclass(type(value), torch.Tensor)]

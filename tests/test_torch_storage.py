@@ -1,5 +1,8 @@
 """Each private name of torch's storages that we use still means what we take it to mean."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -61,6 +64,24 @@ def test_a_storage_is_lent_while_the_array_lives(make, lend):
     assert is_lent(whole, known)
     del array
     assert not is_lent(unknown, known)
+
+
+def test_the_search_for_tensors_does_not_break_another_threads_tuple():
+    whole = torch.from_numpy(np.zeros(8))
+    known, unknown = whole[:4], whole[4:]
+    searched = threading.Event()
+
+    def build_tuples():
+        while not searched.is_set():
+            tuple(number for number in range(1000))
+
+    with ThreadPoolExecutor() as pool:
+        building = pool.submit(build_tuples)
+        try:
+            assert not any(is_lent(unknown, known) for _ in range(3))
+        finally:
+            searched.set()
+        building.result()
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
