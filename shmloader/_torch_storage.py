@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator
+from itertools import chain, starmap
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -48,14 +50,14 @@ def possibly_lent(
     """The ids of the storages into whose memory a NumPy array may point.
 
     `numpy()` makes the storage non-resizable for good, and gives the array a tensor of its own
-    that is not a view. So no array is left if every tensor over the storage is one of `known`, a
-    view, or the base of a view.
+    that is not a view, and that only the array refers to. So no array is left if every tensor over
+    the storage is one of `known`, a view, the base of a view, or held by some other object.
     """
     suspects = {storage._cdata: storage for storage in storages if not storage.resizable()}
     harmless: dict[int, set[object]] = {key: set() for key in suspects}
     with torch._C.DisableTorchFunction():
         # Looking through every object takes a while, and the known tensors are usually enough.
-        for tensors in (known, _all_views()):
+        for tensors in (known, _all_views(), _held_by_objects(harmless)):
             if not suspects:
                 break
             for key, holder in _holders(tensors):
@@ -82,6 +84,20 @@ def _holders(tensors: Iterable[torch.Tensor]) -> Iterator[tuple[int, object]]:
 
 def _all_views() -> Iterator[torch.Tensor]:
     yield from [tensor for tensor in _all_tensors() if tensor._base is not None]
+
+
+def _held_by_objects(storages: Container[int]) -> Iterator[torch.Tensor]:
+    """The tensors over `storages` that a dict, a list or the like holds, as in a checkpoint.
+
+    The garbage collector knows nothing of arrays, so it does not find their references.
+    """
+    tensors = {id(t): t for t in _all_tensors() if any(k in storages for k, _ in _holders([t]))}
+    # All of this runs inside one call to C, so no other thread runs while we hold every object.
+    everything = chain.from_iterable(starmap(gc.get_objects, [()]))
+    referents = chain.from_iterable(map(gc.get_referents, everything))
+    references = Counter(filter(tensors.__contains__, map(id, referents)))
+    # One reference is from `tensors`.
+    yield from (tensors[key] for key, count in references.items() if count > 1)
 
 
 def _all_tensors() -> list[torch.Tensor]:

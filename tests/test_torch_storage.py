@@ -66,9 +66,17 @@ def test_a_storage_is_lent_while_the_array_lives(make, lend):
     assert not is_lent(unknown, known)
 
 
+def test_a_detached_tensor_in_a_checkpoint_is_not_taken_for_an_arrays():
+    weight = torch.nn.Parameter(torch.from_numpy(np.zeros(8)))
+    checkpoint = {"weight": weight.detach(), "copies": [weight.data]}
+    assert not is_lent(weight, weight)
+    checkpoint["array"] = checkpoint["weight"].numpy()
+    assert is_lent(weight, weight)
+
+
 def test_the_search_for_tensors_does_not_break_another_threads_tuple():
-    whole = torch.from_numpy(np.zeros(8))
-    known, unknown = whole[:4], whole[4:]
+    known = torch.zeros(8)
+    _array = known.numpy()
     searched = threading.Event()
 
     def build_tuples():
@@ -78,7 +86,7 @@ def test_the_search_for_tensors_does_not_break_another_threads_tuple():
     with ThreadPoolExecutor() as pool:
         building = pool.submit(build_tuples)
         try:
-            assert not any(is_lent(unknown, known) for _ in range(3))
+            assert all(is_lent(known, known) for _ in range(3))
         finally:
             searched.set()
         building.result()
