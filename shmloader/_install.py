@@ -18,6 +18,7 @@ _STANDARD = (contexts.ForkContext, contexts.SpawnContext, contexts.ForkServerCon
 # The ways to ask for the default start method. fastai gives a module.
 _DEFAULTS = (None, multiprocessing, torch.multiprocessing)
 _CONTEXT = "multiprocessing_context"
+_PREFETCH = "prefetch_factor"
 _KEEP_STOCK = "_shmloader_keep_stock"
 _CACHED = "_shmloader_context"
 _KEEP_RING = "_shmloader_keep_ring"
@@ -79,10 +80,33 @@ class _KeptRing:
         self.context = context
         _hooked_for_good.add(DataLoader)
         _hook_property(DataLoader)
+        if _PREFETCH not in vars(DataLoader):
+            setattr(DataLoader, _PREFETCH, _PrefetchFactor())
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Through __init__, so that a process that unpickles the loader gets the hook too.
         return _KeptRing, (self.context,)
+
+
+class _PrefetchFactor:
+    """A plain attribute, except that a loader from make_loader gets torch's default with workers.
+
+    torch leaves it None in a loader that is made without workers, and then cannot start any.
+    """
+
+    def __get__(self, loader: Any, owner: type | None = None) -> Any:
+        state = getattr(loader, "__dict__", {})
+        if _PREFETCH not in state:
+            raise AttributeError(_PREFETCH)
+        unset = state[_PREFETCH] is None and _KEEP_RING in state and loader.num_workers
+        return 2 if unset else state[_PREFETCH]
+
+    def __set__(self, loader: Any, value: Any) -> None:
+        vars(loader)[_PREFETCH] = value
+
+    def __delete__(self, loader: Any) -> None:
+        self.__get__(loader)  # Raises AttributeError if there is none.
+        del vars(loader)[_PREFETCH]
 
 
 def keep_ring(loader: Any, context: RingContext) -> None:

@@ -286,6 +286,15 @@ def test_the_ring_follows_later_changes_of_num_workers(at_first, clone):
             assert shmloader.stats(each).transport == ("ring" if workers else "stock")
 
 
+def test_setting_num_workers_alone_is_enough():
+    loader, stock = make_loader(Patterns(8), 4), make_loader(MAP, transport="stock")
+    for workers in (2, 0):
+        loader.num_workers = stock.num_workers = workers
+        for each in (loader, rebuilt(loader)):
+            assert [in_segment(rows) for rows, _ in each] == [workers > 0] * 2
+        assert stock.prefetch_factor is None
+
+
 def contexts_after_unpickling(pickled):
     loader = pickle.loads(pickled)
     without_workers = loader.multiprocessing_context
