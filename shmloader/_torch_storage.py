@@ -67,6 +67,24 @@ def possibly_lent(
     return set(map(id, suspects.values()))
 
 
+def used_only_by(
+    known: Iterable[torch.Tensor], storages: list[torch.UntypedStorage]
+) -> Iterator[torch.UntypedStorage]:
+    """The storages that only `known` and their bases use, and that are not exported by DLPack."""
+    users: dict[int, dict[int, torch.Tensor]] = {storage._cdata: {} for storage in storages}
+    for tensor in known if storages else ():
+        if type(tensor) is torch.Tensor and tensor.layout is torch.strided:
+            found = users.get(tensor.untyped_storage()._cdata, {})
+            found.update((t._cdata, t) for t in (tensor, tensor._base) if t is not None)
+    for storage in storages:
+        tensors = users[storage._cdata].values()
+        # Each tensor is held by its Python object, and a base by each view. An export adds one.
+        expected = len(tensors) + sum(tensor._base is not None for tensor in tensors)
+        holds = sum(tensor._use_count() for tensor in tensors)  # type: ignore[attr-defined]
+        if tensor_count(storage) == len(tensors) and holds == expected:
+            yield storage
+
+
 def _holders(tensors: Iterable[torch.Tensor]) -> Iterator[tuple[int, object]]:
     """Keys for a storage and for one tensor over it: one of `tensors`, its base or its part."""
     for tensor in tensors:

@@ -96,7 +96,7 @@ def test_a_freed_tensor_gives_back_its_pages_once_no_worker_has_it():
 def batches_as_a_dataset():
     batches = list(make_loader([pattern(i, MiB) for i in range(4)], 2, num_workers=1))
     assert all(map(procfs.in_segment, batches))
-    move(*batches)
+    move(batches[0], *batches[1])
     assert torch.equal(batches[1][1], pattern(3, MiB))
     return len(procfs.segment_mappings()), segment_bytes("self")
 
@@ -104,6 +104,19 @@ def batches_as_a_dataset():
 @needs_the_swap
 def test_a_batch_that_is_moved_lets_go_of_its_arena():
     assert run_fresh(batches_as_a_dataset) == (1, 4 * MiB)
+
+
+def exported_and_moved():
+    batches = list(make_loader([pattern(i, MiB) for i in range(4)], 2, num_workers=1))
+    arrays = [np.from_dlpack(batches[0]), np.from_dlpack(batches[1][1])]
+    move(*batches)
+    return [arrays[0][1].tobytes(), arrays[1].tobytes()] == [
+        pattern(index, MiB).numpy().tobytes() for index in (1, 3)
+    ]
+
+
+def test_a_batch_that_is_moved_keeps_its_old_memory_under_an_export():
+    assert run_fresh(exported_and_moved)
 
 
 def across_a_fork():

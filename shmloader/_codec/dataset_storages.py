@@ -136,6 +136,14 @@ class SharedStorages:
                 except SegmentError as error:
                     self.refusal = str(error)
                 to_come -= aligned(storage.nbytes())
+        _release_leases(movable.values(), tensors)
+
+
+def _release_leases(storages: Iterable[torch.UntypedStorage], known: list[torch.Tensor]) -> None:
+    """A batch that has been moved would otherwise be held in its loader's arena as well."""
+    moved = [storage for storage in storages if {_BLOCK, _LEASE} <= vars(storage).keys()]
+    for storage in _torch_storage.used_only_by(known, moved):
+        del vars(storage)[_LEASE]
 
 
 def _storage_over(memory: Any) -> torch.UntypedStorage:
@@ -150,8 +158,6 @@ def _place(storage: torch.UntypedStorage, to_come: int, move: bool) -> _core.Sto
         # share_memory_() move the storage away.
         setattr(storage, _BLOCK, block)
         _torch_storage.swap_memory(storage, _storage_over(block))
-        # No array points into the old memory, or the storage would not have been moved.
-        vars(storage).pop(_LEASE, None)
     return block
 
 
