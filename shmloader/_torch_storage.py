@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator
+from itertools import chain, starmap
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -48,14 +50,14 @@ def possibly_lent(
     """The ids of the storages into whose memory a NumPy array may point.
 
     `numpy()` makes the storage non-resizable for good, and gives the array a tensor of its own
-    that is not a view. So no array is left if every tensor over the storage is one of `known`, a
-    view, or the base of a view.
+    that is not a view, and that only the array refers to. So no array is left if every tensor over
+    the storage is one of `known`, a view, the base of a view, or held by some other object.
     """
     suspects = {storage._cdata: storage for storage in storages if not storage.resizable()}
     harmless: dict[int, set[object]] = {key: set() for key in suspects}
     with torch._C.DisableTorchFunction():
         # Looking through every object takes a while, and the known tensors are usually enough.
-        for tensors in (known, _all_views()):
+        for tensors in (known, _all_views(), _held_by_objects(harmless)):
             if not suspects:
                 break
             for key, holder in _holders(tensors):
@@ -63,6 +65,24 @@ def possibly_lent(
                     harmless[key].add(holder)
             suspects = {k: s for k, s in suspects.items() if tensor_count(s) > len(harmless[k])}
     return set(map(id, suspects.values()))
+
+
+def used_only_by(
+    known: Iterable[torch.Tensor], storages: list[torch.UntypedStorage]
+) -> Iterator[torch.UntypedStorage]:
+    """The storages that only `known` and their bases use, and that are not exported by DLPack."""
+    users: dict[int, dict[int, torch.Tensor]] = {storage._cdata: {} for storage in storages}
+    for tensor in known if storages else ():
+        if type(tensor) is torch.Tensor and tensor.layout is torch.strided:
+            found = users.get(tensor.untyped_storage()._cdata, {})
+            found.update((t._cdata, t) for t in (tensor, tensor._base) if t is not None)
+    for storage in storages:
+        tensors = users[storage._cdata].values()
+        # Each tensor is held by its Python object, and a base by each view. An export adds one.
+        expected = len(tensors) + sum(tensor._base is not None for tensor in tensors)
+        holds = sum(tensor._use_count() for tensor in tensors)  # type: ignore[attr-defined]
+        if tensor_count(storage) == len(tensors) and holds == expected:
+            yield storage
 
 
 def _holders(tensors: Iterable[torch.Tensor]) -> Iterator[tuple[int, object]]:
@@ -81,7 +101,29 @@ def _holders(tensors: Iterable[torch.Tensor]) -> Iterator[tuple[int, object]]:
 
 
 def _all_views() -> Iterator[torch.Tensor]:
-    for value in gc.get_objects():
-        # Not isinstance(), which would wake lazy proxies by asking for their __class__.
-        if issubclass(type(value), torch.Tensor) and value._base is not None:
-            yield value
+    yield from [tensor for tensor in _all_tensors() if tensor._base is not None]
+
+
+def _held_by_objects(storages: Container[int]) -> Iterator[torch.Tensor]:
+    """The tensors over `storages` that a dict, a list or the like holds, as in a checkpoint.
+
+    The garbage collector knows nothing of arrays, so it does not find their references.
+    """
+    tensors = {id(t): t for t in _all_tensors() if any(k in storages for k, _ in _holders([t]))}
+    # All of this runs inside one call to C, so no other thread runs while we hold every object.
+    everything = chain.from_iterable(starmap(gc.get_objects, [()]))
+    referents = chain.from_iterable(map(gc.get_referents, everything))
+    references = Counter(filter(tensors.__contains__, map(id, referents)))
+    # One reference is from `tensors`.
+    yield from (tensors[key] for key, count in references.items() if count > 1)
+
+
+def _all_tensors() -> list[torch.Tensor]:
+    classes = [torch.Tensor]
+    for known in classes:
+        classes += type.__subclasses__(known)
+    # An instance refers to its class. Not gc.get_objects(): while we held that list, a thread that
+    # is building a tuple would fail with SystemError.
+    found = gc.get_referrers(*classes)
+    # Not isinstance(), which would wake lazy proxies by asking for their __class__.
+    return [value for value in found if issubclass(type(value), torch.Tensor)]

@@ -27,6 +27,8 @@ from shmloader._host.backing import create_segment
 
 # The attribute in which a moved storage keeps its block.
 _BLOCK = "_shmloader_block"
+# The attribute in which a batch's storage keeps its lease. csrc/python/leaves.cpp sets it.
+_LEASE = "_shmloader_memory"
 # Leaves room for later starts, so that a dataset which grows a little each epoch needs few files.
 _LEAST_CAPACITY = 8 << 20
 # A forkserver takes a worker's descriptors in one message, which holds 253. Ours need some.
@@ -134,6 +136,14 @@ class SharedStorages:
                 except SegmentError as error:
                     self.refusal = str(error)
                 to_come -= aligned(storage.nbytes())
+        _release_leases(movable.values(), tensors)
+
+
+def _release_leases(storages: Iterable[torch.UntypedStorage], known: list[torch.Tensor]) -> None:
+    """A batch that has been moved would otherwise be held in its loader's arena as well."""
+    moved = [storage for storage in storages if {_BLOCK, _LEASE} <= vars(storage).keys()]
+    for storage in _torch_storage.used_only_by(known, moved):
+        del vars(storage)[_LEASE]
 
 
 def _storage_over(memory: Any) -> torch.UntypedStorage:
