@@ -152,6 +152,27 @@ def test_room_is_left_for_the_other_ranks(tmp_path):
     assert "leaves 80 MiB for 8 ranks" in warning
 
 
+def slow_sample_with_a_timeout():
+    def make(index):
+        time.sleep(1.5 if index == 5 else 0)
+        return pattern(index, 2 * MiB)
+
+    seen = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for batch in make_loader(Items(make, 8), num_workers=2, timeout=1):
+            seen.append(batch[0, 0] // 7919)
+            time.sleep(0.6)
+    assert seen == list(range(8))
+    return sum("shmloader" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize(("free", "warned"), [(1000 * MiB, 0), (MiB, 1)])
+def test_only_a_real_shortage_holds_workers_back_and_that_is_no_timeout(tmp_path, free, warned):
+    wrapper = pretend_limit(tmp_path, 32768 * MiB, 32768 * MiB - free)
+    assert run_fresh(slow_sample_with_a_timeout, wrapper=wrapper) == warned
+
+
 def shared_bytes():
     return procfs.allocated_bytes(procfs.segment_files())
 

@@ -151,12 +151,14 @@ std::optional<Range> Arena::allocate(std::size_t size, bool may_grow) {
 }
 
 // A truncation that began before our claim may cut our block off. Returns false if it takes long,
-// as when its process was stopped.
-bool Arena::outlast_truncation() const {
-  for (int waits = 0; header_.truncating.load(std::memory_order_seq_cst); ++waits) {
-    if (waits == 200) return false;
+// as when its process was stopped, and from then on at once until it has ended.
+bool Arena::outlast_truncation() {
+  while (header_.truncating.load(std::memory_order_seq_cst)) {
+    if (truncation_waits_.load(std::memory_order_relaxed) >= 200) return false;
+    truncation_waits_.fetch_add(1, std::memory_order_relaxed);
     std::this_thread::sleep_for(std::chrono::microseconds(500));
   }
+  truncation_waits_.store(0, std::memory_order_relaxed);
   return true;
 }
 

@@ -116,7 +116,7 @@ class Arena {
   std::optional<Run> find_room(std::size_t count, bool may_grow) const;
   bool claim(Run run);
   void unclaim(Run run);
-  bool outlast_truncation() const;
+  bool outlast_truncation();
   void mark(Run run, bool committed);
   void trim_to(std::size_t bytes, std::size_t owed = 0);
   void punch_spare(std::size_t count);
@@ -130,6 +130,7 @@ class Arena {
   Header& header_;
   Word* words_;
   std::atomic<std::size_t> known_file_size_{0};
+  std::atomic<int> truncation_waits_{0};
 };
 
 }  // namespace shmloader

@@ -43,6 +43,7 @@ struct Status {
   std::atomic<std::uint32_t> interrupts;  // How many SIGINTs the worker has left to the trainer.
   std::atomic<std::uint64_t> tasks_taken;
   std::array<std::atomic<std::uint64_t>, kPhases> nanoseconds;
+  std::atomic<std::uint64_t> delay_ms;  // How late its task is, as it had to wait for memory.
   std::atomic<std::uint32_t> shortage_length;  // Stored once, after `shortage`.
   std::array<char, 400> shortage;  // What the host lacked, that made the worker slow down.
 };

@@ -63,8 +63,12 @@ class RingWriter {
   }
   // After arm(). Returns when there is room, at interrupt(), or for no reason.
   void sleep() const { futex_wait(control_.writer_asleep, 1); }
-  // Safe on any thread.
-  void interrupt() const { wake_writer(control_); }
+  // Safe on any thread. It does not trust the flag: a reader may have been killed just after it
+  // took that, and before its wake.
+  void interrupt() const {
+    control_.writer_asleep.store(0, std::memory_order_seq_cst);
+    futex_wake(control_.writer_asleep);
+  }
 
  private:
   std::size_t measure_room() {

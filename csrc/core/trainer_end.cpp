@@ -51,6 +51,7 @@ WorkerStatus TrainerEnd::status() const {
   for (std::size_t i = 0; i < kPhases; ++i) {
     status.nanoseconds[i] = shared.nanoseconds[i].load(std::memory_order_relaxed);
   }
+  status.delay_ms = shared.delay_ms.load(std::memory_order_relaxed);
   status.control_bytes = control_mapping_->size();
   status.arena_peak_used = arena_->arena().peak_used();
   status.arena_peak_bytes = arena_->arena().peak_file_bytes();

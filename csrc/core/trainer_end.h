@@ -14,6 +14,7 @@ struct WorkerStatus {
   Phase phase = Phase::kStartUp;
   std::uint32_t interrupts = 0;
   std::array<std::uint64_t, kPhases> nanoseconds{};
+  std::uint64_t delay_ms = 0;
   std::uint64_t control_bytes = 0;
   // The most that the arena has had in use, and committed. All of an iterator's workers share it.
   std::uint64_t arena_peak_used = 0;

@@ -67,6 +67,9 @@ class WorkerEnd {
   void enter(Phase phase);
   // Only the first reason is kept.
   void note_shortage(const std::string& reason);
+  void note_delay(std::uint64_t ms) {
+    header().status.delay_ms.store(ms, std::memory_order_relaxed);
+  }
   Arena& arena() const { return *arena_; }
   // Whether this object is a forked child's copy, which must not be used.
   bool inherited() const { return owner_ != this_process(); }

@@ -85,6 +85,7 @@ void bind_trainer(py::module_& m) {
       .def_readonly("phase", &WorkerStatus::phase)
       .def_readonly("interrupts", &WorkerStatus::interrupts)
       .def_readonly("nanoseconds", &WorkerStatus::nanoseconds)
+      .def_readonly("delay_ms", &WorkerStatus::delay_ms)
       .def_readonly("control_bytes", &WorkerStatus::control_bytes)
       .def_readonly("arena_peak_used", &WorkerStatus::arena_peak_used)
       .def_readonly("arena_peak_bytes", &WorkerStatus::arena_peak_bytes);
@@ -177,6 +178,8 @@ void bind_worker(py::module_& m) {
       .def("wanted", [](const WorkerLink& link) { return link.end()->wanted(); })
       .def("note_shortage",
            [](const WorkerLink& link, const std::string& what) { link.end()->note_shortage(what); })
+      .def("note_delay",
+           [](const WorkerLink& link, std::uint64_t ms) { link.end()->note_delay(ms); })
       .def("batch_bytes",
            [](const WorkerLink& link) { return link.end()->arena().demand().batch_bytes(); })
       .def("loading", [](const WorkerLink& link) { return link.end()->arena().demand().loading(); })

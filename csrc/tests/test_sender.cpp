@@ -35,6 +35,18 @@ TEST(a_sender_that_nobody_reads_can_be_destroyed_also_in_a_child) {
   }
 }
 
+TEST(nor_does_a_reader_that_was_killed_halfway_through_a_wake_up_hold_that_up) {
+  Ring ring(100);
+  const Doorbell done;
+  Sender sender(ring.writer(), done);
+  sender.post({Part::streamed(pattern(1, 1000))});
+  // Nothing shows when the thread is in the kernel. Until it is, it sets the flag again.
+  while (take_flag(ring.control.writer_asleep)) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  }
+  CHECK(!sender.idle());
+}
+
 TEST(an_error_on_the_thread_reaches_the_caller) {
   Ring ring(100);
   const Doorbell done;

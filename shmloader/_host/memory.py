@@ -27,9 +27,9 @@ class Headroom:
         return f"{self.bound} leaves {format_size(self.size)}"
 
 
-def _less_margin(free: int, total: int) -> int:
+def _less_margin(free: int, total: int, most: int) -> int:
     """Room for the rest of the job to move in between our look and our allocation."""
-    return max(free - min(max(total // 20, 32 * _MiB), 1024 * _MiB), 0)
+    return max(free - min(max(total // 20, 32 * _MiB), most), 0)
 
 
 class HostMemory:
@@ -43,16 +43,16 @@ class HostMemory:
         """The tightest limit of any cgroup that we are in."""
         return min((n for c in self._cgroups if (n := c.limit()) is not None), default=None)
 
-    def headroom(self) -> Headroom | None:
+    def headroom(self, most_margin: int = 1024 * _MiB) -> Headroom | None:
         """The least room under any limit, or None if nothing can be read."""
         rooms = []
         host = read_counters(self._root / "proc/meminfo")
         if (available := host.get("MemAvailable", host.get("MemFree"))) is not None:
-            room = _less_margin(available * 1024, host.get("MemTotal", 0) * 1024)
+            room = _less_margin(available * 1024, host.get("MemTotal", 0) * 1024, most_margin)
             rooms.append(Headroom(room, "the host's available memory"))
         for cgroup in self._cgroups:
             if (limit := cgroup.limit()) is not None:
-                room = _less_margin(limit - cgroup.unreclaimable(), limit)
+                room = _less_margin(limit - cgroup.unreclaimable(), limit, most_margin)
                 bound = f"the container's memory limit of {format_size(limit)}"
                 rooms.append(Headroom(room, bound))
         return min(rooms, key=lambda room: room.size, default=None)

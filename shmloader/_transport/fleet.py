@@ -47,6 +47,7 @@ class Fleet:
         self.inbox = _core.Inbox()
         self._worker_loop = worker_loop
         self._ring_bytes = ring_bytes
+        self._ranks = local_ranks()
         self._owner = os.getpid()
         self._own_items: collections.deque[Any] = collections.deque()
         self._oom_kills = host_memory().oom_kills()
@@ -92,7 +93,7 @@ class Fleet:
             arena_shape=arena.shape(),
             index=index,
             workers=workers,
-            ranks=local_ranks(),
+            ranks=self._ranks,
             trainer=self._owner,
             protocol=self.protocol,
         )
@@ -113,7 +114,7 @@ class Fleet:
             if arena := process.channel.link.arena():
                 return arena
         prefetch = self._iterator.prefetch_factor if self._iterator else 2
-        return provision_arena(self._ring_bytes, workers, prefetch)
+        return provision_arena(self._ring_bytes, workers, self._ranks, prefetch)
 
     def check(self) -> None:
         """Raise the failure that has ended this iterator, if there is one."""

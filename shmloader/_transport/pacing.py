@@ -32,6 +32,8 @@ _TRIM_SECONDS = 2.0
 _SPARE_FRACTION = 8
 # Loading fewer such batches ahead would save too little to be worth a slower job.
 _SMALL_BATCH = 1 << 20
+# Free memory that we leave alone. More would slow down jobs that stock runs at full speed.
+_MARGIN = 32 << 20
 
 
 class PacedTasks:
@@ -48,6 +50,7 @@ class PacedTasks:
         self._next_trim = monotonic() + _TRIM_SECONDS
         # A few batches of this size could use up the memory that was free at the last look.
         self._large_batch = 0
+        self._delay = 0.0
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         link = self._link
@@ -75,27 +78,43 @@ class PacedTasks:
     def _wait_for_memory(self) -> None:
         """Short of memory, load a batch only when the training loop asks for it."""
         link = self._link
-        if monotonic() >= self._next_trim:
+        short = self._shortage()
+        if short or monotonic() >= self._next_trim:
             self._next_trim = monotonic() + _TRIM_SECONDS
-            self._heap.trim()
-        while (room := self._look()) and self._is_short(room):
-            self._heap.trim(always=True)
-            if link.wanted() or link.dismissed() or not self._is_short(self._look() or room):
-                return
+            self._heap.trim(always=bool(short))
+            short = short and self._shortage()
+        began, next_look = monotonic(), 0.0
+        # A wait delays the tasks that queue behind it too, until memory is no longer short.
+        earlier_delay = self._delay if short else 0.0
+        while short and not link.wanted() and not link.dismissed():
             link.pause()
-            ranks = f" for {self._ranks} ranks" if self._ranks > 1 else ""
-            link.note_shortage(
-                f"is loading fewer batches ahead, which is slower: a batch takes "
-                f"{format_size(link.batch_bytes())}, and {room}{ranks}"
-            )
-            look_again = monotonic() + 0.05
-            while monotonic() < look_again and not link.wanted() and not link.dismissed():
-                sleep(0.002)
+            link.note_shortage(short)
+            waited = monotonic() - began
+            sleep(min(0.001 + waited / 50, 0.05))
+            if waited >= next_look:
+                short, next_look = self._shortage(), waited + min(0.02 + waited / 5, 1.0)
+        self._task_began = monotonic()
+        self._delay = earlier_delay + self._task_began - began
+        link.note_delay(int(self._delay * 1000))
+
+    def _shortage(self) -> str:
+        """What to tell the user if the next batch does not fit the free memory, or ""."""
+        link, room = self._link, self._look()
+        batch = link.batch_bytes()
+        # Our samples and our batch, and the batch of each worker that is loading.
+        needed = batch * (2 + link.loading()) - link.spare_bytes()
+        if room is None or batch < _SMALL_BATCH or needed * self._ranks <= room.size:
+            return ""
+        ranks = f" for {self._ranks} ranks" if self._ranks > 1 else ""
+        return (
+            f"is loading fewer batches ahead, which is slower: a batch takes {format_size(batch)}, "
+            f"and {room}{ranks}"
+        )
 
     def _look(self) -> Headroom | None:
         """Read the host's limits, and fit what is kept to them."""
         link = self._link
-        room = host_memory().headroom()
+        room = host_memory().headroom(_MARGIN)
         ours = sys.maxsize if room is None else room.size // self._ranks + link.spare_bytes()
         spare = ours // _SPARE_FRACTION
         link.limit_spare(private_bytes(self._trainer) // _RESERVE_FRACTION, spare)
@@ -103,10 +122,3 @@ class PacedTasks:
         self._large_batch = max(spare // self._workers, _SMALL_BATCH)
         self._next_look = monotonic() + _LOOK_SECONDS
         return room
-
-    def _is_short(self, room: Headroom) -> bool:
-        link = self._link
-        batch = link.batch_bytes()
-        # Our samples and our batch, and the batch of each worker that is loading.
-        needed = batch * (2 + link.loading()) - link.spare_bytes()
-        return batch >= _SMALL_BATCH and needed * self._ranks > room.size

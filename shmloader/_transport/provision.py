@@ -9,7 +9,6 @@ from shmloader import _core
 from shmloader._errors import SegmentError
 from shmloader._host.backing import create_segment
 from shmloader._host.memory import address_space, host_memory
-from shmloader._host.ranks import local_ranks
 from shmloader._sizes import format_size
 
 # The header and both rings. Larger rings stream no faster, as they outgrow the cache.
@@ -47,7 +46,9 @@ def provision_segment(ring_bytes: int | None, index: int) -> _core.Segment:
     return _create(_control_bytes(ring_bytes), f"worker {index}'s ring")
 
 
-def provision_arena(ring_bytes: int | None, workers: int, prefetch: int) -> _core.TrainerArena:
+def provision_arena(
+    ring_bytes: int | None, workers: int, ranks: int, prefetch: int
+) -> _core.TrainerArena:
     """With `ring_bytes`, the arena is what the workers' segments leave of it."""
     # The trainer holds one batch while it takes the next.
     depth = workers * prefetch + 2
@@ -58,7 +59,7 @@ def provision_arena(ring_bytes: int | None, workers: int, prefetch: int) -> _cor
 
     size = _whole_pages(ring_bytes)
     try:
-        if refusal := host_memory().refusal(size, workers=workers, ranks=local_ranks()):
+        if refusal := host_memory().refusal(size, workers=workers, ranks=ranks):
             raise SegmentError(refusal)
         if (room := address_space()) and size * workers > room.size:
             raise SegmentError(str(room))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import queue
 import warnings
-from time import monotonic
+from time import monotonic, process_time
 from typing import TYPE_CHECKING, Any
 
 from shmloader._codec.shelf import Shelf
@@ -106,17 +106,19 @@ class Supervisor:
     def _wait(self, began: float) -> Any:
         """The next item, or None if the workers have nothing more to give."""
         seconds, echo = self._first_slice, None
-        waited, woke = 0.0, began
+        waited, woke, cpu = 0.0, began, None
         while True:
             try:
                 self._fleet.inbox.set_waiting(True)
                 item = self._results.get(True, seconds)
             except queue.Empty:
                 self._check()
-                # A sleep that lasted far longer than we asked means that the job was suspended.
-                # The workers could not run either, so that time is not held against them.
+                # A sleep that lasted far longer than we asked, with no other thread at work, means
+                # that the job was suspended. That time is not held against the workers.
                 slept_from, woke = woke, monotonic()
-                waited += min(woke - slept_from, seconds + _OVERSLEEP_SECONDS)
+                cpu_before, cpu = cpu, process_time()
+                worked = 0.0 if cpu_before is None else cpu - cpu_before
+                waited += min(woke - slept_from, seconds + worked + _OVERSLEEP_SECONDS)
                 seconds = self._watch_clock(waited)
                 if echo is None and self._drained():
                     self._fleet.put((echo := _Echo(), None))
@@ -144,6 +146,8 @@ class Supervisor:
     def _watch_clock(self, waited: float) -> float:
         """Act on the timeout and the stall warning. Returns how long the next sleep may be."""
         timeout = self._iterator.timeout
+        # Stock would have begun a batch that waited for memory so much sooner.
+        waited -= max(p.channel.link.status().delay_ms for p in self._fleet.processes) / 1000
         stall = None if self._stall_warned else self._stall_warning
         if timeout and waited >= timeout:
             raise RuntimeError(f"DataLoader timed out after {timeout} seconds\n{self._describe()}")

@@ -151,6 +151,7 @@ def iterable_dataset(run):
 def list_of_batches(run):
     loader = run.counted_loader(image, 40, 8)
     batches = list(loader)
+    ask("all kept")
     run.note(batches)
     batches = batches[::10]
     run.finish()
