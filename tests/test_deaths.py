@@ -157,7 +157,7 @@ def test_a_thread_of_the_dataset_cannot_keep_a_failed_worker_alive():
 
 
 def test_a_worker_killed_halfway_through_a_write():
-    batches = iter(make_loader(Patterns(8, 8 * MiB), 2, num_workers=1, ring_bytes="64KiB"))
+    batches = iter(make_loader(Patterns(2, 8 * MiB), 2, num_workers=1, ring_bytes="64KiB"))
     [worker] = batches._workers
     wait_for(lambda: worker.channel.link.status().phase is _core.Phase.SENDING)
     worker.kill()
@@ -239,7 +239,7 @@ def test_a_scribbled_segment_is_an_error(pin, monkeypatch):
         pretend_accelerator(monkeypatch.setattr)
     release, before = multiprocessing.Event(), set(procfs.segment_mappings())
     batches = iter(make_loader(Items(lambda _: release.wait(60), 1), num_workers=1, pin_memory=pin))
-    [(header, _)] = set(procfs.segment_mappings()) - before
+    [header] = [at for at, end in set(procfs.segment_mappings()) - before if end - at == 384 << 10]
     ctypes.memset(header + 512, 0xEE, 8)  # The result ring's write cursor.
     batches._worker_result_queue.role.inbox.interrupt()
     with pytest.raises(SegmentError, match="corrupt"):

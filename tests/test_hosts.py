@@ -172,7 +172,8 @@ def on_an_old_kernel():
 
 
 def test_no_fallocate_hole_punching_prefaulting_or_pidfd():
-    assert run_fresh(on_an_old_kernel).zero_copy == 10
+    # There, a batch that stayed in the arena would hold all of its memory.
+    assert run_fresh(on_an_old_kernel).copied == 10
 
 
 def under_a_limit(name, room):

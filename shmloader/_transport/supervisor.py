@@ -6,6 +6,7 @@ deaths, stalls and timeouts are noticed, and from where an error reaches the tra
 
 from __future__ import annotations
 
+import math
 import queue
 import warnings
 from time import monotonic, process_time
@@ -106,7 +107,7 @@ class Supervisor:
     def _wait(self, began: float) -> Any:
         """The next item, or None if the workers have nothing more to give."""
         seconds, echo = self._first_slice, None
-        waited, woke, cpu = 0.0, began, None
+        waited, woke, cpu = 0.0, began, math.inf
         while True:
             try:
                 self._fleet.inbox.set_waiting(True)
@@ -117,7 +118,7 @@ class Supervisor:
                 # that the job was suspended. That time is not held against the workers.
                 slept_from, woke = woke, monotonic()
                 cpu_before, cpu = cpu, process_time()
-                worked = 0.0 if cpu_before is None else cpu - cpu_before
+                worked = max(cpu - cpu_before, 0.0)
                 waited += min(woke - slept_from, seconds + worked + _OVERSLEEP_SECONDS)
                 seconds = self._watch_clock(waited)
                 if echo is None and self._drained():

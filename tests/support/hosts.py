@@ -44,8 +44,9 @@ def with_dev_shm(options):
 
 
 def without_dev_shm():
+    # Not tmpfs's sticky default, in which a device of another owner cannot be opened for writing.
     return with_mounts(
-        "mount -t tmpfs tmpfs /mnt; for d in null zero urandom; do touch /mnt/$d; "
+        "mount -t tmpfs -o mode=755 tmpfs /mnt; for d in null zero urandom; do touch /mnt/$d; "
         "mount --bind /dev/$d /mnt/$d; done; mount --rbind /mnt /dev"
     )
 
