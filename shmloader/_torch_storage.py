@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from itertools import chain, starmap
 
 import torch
@@ -67,22 +67,42 @@ def possibly_lent(
     return set(map(id, suspects.values()))
 
 
-def used_only_by(
-    known: Iterable[torch.Tensor], storages: list[torch.UntypedStorage]
-) -> Iterator[torch.UntypedStorage]:
-    """The storages that only `known` and their bases use, and that are not exported by DLPack."""
-    users: dict[int, dict[int, torch.Tensor]] = {storage._cdata: {} for storage in storages}
-    for tensor in known if storages else ():
-        if type(tensor) is torch.Tensor and tensor.layout is torch.strided:
-            found = users.get(tensor.untyped_storage()._cdata, {})
-            found.update((t._cdata, t) for t in (tensor, tensor._base) if t is not None)
-    for storage in storages:
-        tensors = users[storage._cdata].values()
-        # Each tensor is held by its Python object, and a base by each view. An export adds one.
-        expected = len(tensors) + sum(tensor._base is not None for tensor in tensors)
-        holds = sum(tensor._use_count() for tensor in tensors)  # type: ignore[attr-defined]
-        if tensor_count(storage) == len(tensors) and holds == expected:
-            yield storage
+def possibly_exported(
+    storages: Iterable[torch.UntypedStorage], known: Iterable[torch.Tensor]
+) -> set[int]:
+    """The ids of the storages into whose memory a DLPack export may point.
+
+    An export leaves no mark on the storage. It only adds one to the use count of its tensor.
+    """
+    by_key = {storage._cdata: storage for storage in storages}
+    users: dict[int, dict[int, torch.Tensor]] = {key: {} for key in by_key}
+    with torch._C.DisableTorchFunction():
+        _add_users(users, known if users else ())
+        if any(tensor_count(by_key[key]) > len(found) for key, found in users.items()):
+            _add_users(users, _all_tensors())
+        return {id(s) for key, s in by_key.items() if _has_other_holders(s, users[key].values())}
+
+
+def _add_users(users: dict[int, dict[int, torch.Tensor]], tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in tensors:
+        for user in (tensor, tensor._base):
+            # Some subclasses and layouts have no storage.
+            with contextlib.suppress(RuntimeError):
+                if user is not None and (key := user.untyped_storage()._cdata) in users:
+                    users[key][user._cdata] = user
+
+
+def _has_other_holders(storage: torch.UntypedStorage, tensors: Collection[torch.Tensor]) -> bool:
+    """Whether `tensors` are held by more than their Python objects and their views."""
+    views = Counter(tensor._base._cdata for tensor in tensors if tensor._base is not None)
+    others = sum(
+        tensor._use_count() - 1 - views[tensor._cdata]  # type: ignore[attr-defined]
+        for tensor in tensors
+        # Autograd holds these, and `__dlpack__` refuses them.
+        if not tensor.requires_grad
+    )
+    # Each tensor that was not found may be one more view.
+    return bool(others > tensor_count(storage) - len(tensors))
 
 
 def _holders(tensors: Iterable[torch.Tensor]) -> Iterator[tuple[int, object]]:

@@ -1,5 +1,6 @@
 """What a dataset looks like in a worker that did not fork."""
 
+import gc
 import io
 import multiprocessing
 import subprocess
@@ -14,6 +15,10 @@ from support.fresh import environment, run_fresh
 from support.remote import Asker, Remote
 
 from shmloader import make_loader
+
+needs_the_swap = pytest.mark.skipif(
+    not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="this torch cannot move a storage"
+)
 
 
 class Tagged(torch.Tensor):
@@ -97,25 +102,20 @@ def test_values_arrive_and_what_cannot_move_is_brought_up_to_date_each_epoch(tmp
         "sparse": torch.eye(3).to_sparse(),
         "arrays": [table, table.T, table[::2], table.astype("U5"), np.zeros(9999), np.arange(3)],
     }
-    lent, lent_twice = torch.zeros(10 * MiB), torch.from_numpy(np.zeros(10 * MiB, np.float32))
-    arrays = [lent[:4].numpy(), lent_twice[:4].numpy()]
     mapped = torch.from_file(str(tmp_path / "file"), shared=True, size=4)
     moved_away = torch.zeros(4096)
-    copied = [lent, lent_twice, mapped, moved_away]
+    copied = [mapped, moved_away]
     dataset = Remote(kinds=kinds, copied=copied, table=table, replaced=torch.ones(MiB))
     ask = Asker(dataset, "spawn")
     assert_same(ask.each("kinds"), [kinds] * 2)
 
-    arrays.append(moved_away.numpy())
+    array = moved_away.numpy()
     moved_away.add_(9).share_memory_().zero_()
-    assert arrays.pop().sum() == 9 * 4096
-    for array in arrays:
-        array[0] = 1
+    assert array.sum() == 9 * 4096
     mapped[0] = moved_away[0] = 1
     for tensor in copied:
         tensor.data[1] = 2
-    assert ask.each("[tensor[:3].tolist() for tensor in copied]") == [[[1, 2, 0]] * 4] * 2
-    assert [array[:3].tolist() for array in arrays] == [[1, 2, 0]] * 2
+    assert ask.each("[tensor[:3].tolist() for tensor in copied]") == [[[1, 2, 0]] * 2] * 2
     assert np.fromfile(tmp_path / "file", np.float32).tolist() == [1, 2, 0, 0]
 
     dataset.replaced = None
@@ -124,6 +124,29 @@ def test_values_arrive_and_what_cannot_move_is_brought_up_to_date_each_epoch(tmp
     ask.first("table.fill(-1)")
     table[0, 1] = 5
     assert (ask.each("table[0, 1]"), table[0, 2]) == ([-1, 1], 2)
+
+
+def lent_tensors_move():
+    """The tensors are so large that freeing one unmaps it."""
+    tensors = [torch.ones(10 * MiB), torch.from_numpy(np.ones(10 * MiB, np.float32))]
+    tensors += [
+        torch.ones(10 * MiB),
+        torch.from_numpy(np.ones(4)),
+        torch.from_numpy(np.ones(8))[:4],
+    ]
+    arrays = [tensors[0].numpy(), tensors[1][:4].numpy(), np.from_dlpack(tensors[2])]
+    # Neither of these can be told from the tensor that numpy() gives an array.
+    aliases = tensors[3].detach(), tensors[4][:2]
+    gc.freeze()
+    Asker(Remote(tensors=tensors), "forkserver", workers=1).first(
+        "len([t.add_(1) for t in tensors])"
+    )
+    return [int(t[0]) for t in (*tensors, *aliases)], [int(array[0]) for array in arrays]
+
+
+@needs_the_swap
+def test_a_lent_tensor_gets_a_workers_writes_and_its_array_stays_valid():
+    assert run_fresh(lent_tensors_move) == ([2] * 7, [1] * 3)
 
 
 def copies_follow(method, count):

@@ -66,6 +66,19 @@ def test_tensors_move_once_and_their_segments_go_with_them():
     assert run_fresh(moved_once) == ([], [])
 
 
+def splits_move():
+    wholes = torch.ones(10 * MiB), torch.from_numpy(np.ones(10 * MiB, np.float32))
+    training, _validation = zip(*[(whole[MiB:], whole[:MiB]) for whole in wholes], strict=True)
+    before = heap_bytes()
+    move(*training)
+    return before - heap_bytes()
+
+
+@needs_the_swap
+def test_the_other_split_of_a_tensor_does_not_keep_its_old_memory():
+    assert run_fresh(splits_move) > 75 * MiB
+
+
 def freed_among_others():
     sizes = [100, MiB + 4, 36, 2 * MiB, *[1000] * 2000, MiB, 8]
     tensors = {index: pattern(index, size) for index, size in enumerate(sizes)}

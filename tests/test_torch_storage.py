@@ -74,6 +74,22 @@ def test_a_detached_tensor_in_a_checkpoint_is_not_taken_for_an_arrays():
     assert is_lent(weight, weight)
 
 
+@pytest.mark.skipif(not private.can_swap(), reason="only a swap can keep memory under an export")
+@pytest.mark.parametrize("part", [lambda t: t, lambda t: t._base, lambda t: t[1:], torch.detach])
+def test_a_storage_is_exported_while_the_array_lives(part):
+    known, _unknown = torch.zeros(8).split(4)
+    array = np.from_dlpack(part(known))
+    assert private.possibly_exported([known.untyped_storage()], [known])
+    del array
+    assert not private.possibly_exported([known.untyped_storage()], [known])
+
+
+def test_a_parameter_in_a_graph_is_not_taken_for_an_export():
+    weight = torch.nn.Parameter(torch.zeros(8))
+    _kept = weight.square().sum(), weight.detach()
+    assert not private.possibly_exported([weight.untyped_storage()], [weight])
+
+
 def test_the_search_for_tensors_does_not_break_another_threads_tuple():
     known = torch.zeros(8)
     _array = known.numpy()

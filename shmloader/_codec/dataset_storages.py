@@ -29,6 +29,8 @@ from shmloader._host.backing import create_segment
 _BLOCK = "_shmloader_block"
 # The attribute in which a batch's storage keeps its lease. csrc/python/leaves.cpp sets it.
 _LEASE = "_shmloader_memory"
+# The attribute in which a moved storage keeps its old memory, if an array may point there.
+_OLD_MEMORY = "_shmloader_old_memory"
 # Leaves room for later starts, so that a dataset which grows a little each epoch needs few files.
 _LEAST_CAPACITY = 8 << 20
 # A forkserver takes a worker's descriptors in one message, which holds 253. Ours need some.
@@ -122,43 +124,44 @@ class SharedStorages:
             if id(storage) not in lent:
                 vars(storage).pop(_BLOCK, None)
 
-        # Moving would free memory under an array, or part a mapped file from its tensor.
-        movable = {id(s): s for s in elsewhere.values() if id(s) not in lent and not s.is_shared()}
-        if not _torch_storage.can_swap():
-            _share_as_stock(list(movable.values()), storages.values())
+        # Moving would part a mapped file from its tensor.
+        movable = {id(s): s for s in elsewhere.values() if not s.is_shared()}
+        if _torch_storage.can_swap():
+            lent |= _torch_storage.possibly_exported(movable.values(), tensors)
+        else:
+            # share_memory_() would free the memory under an array.
+            _share_as_stock([s for s in movable.values() if id(s) not in lent], storages.values())
             movable.clear()
         private = [item for item in elsewhere.items() if not _torch_private.is_live_shared(item[1])]
         for group in by_file(private, lambda item: item[1].nbytes()):
             to_come = sum(aligned(storage.nbytes()) for _, storage in group)
             for key, storage in group:
                 try:
-                    self._blocks[key] = _place(storage, to_come, move=id(storage) in movable)
+                    self._blocks[key] = block = _allocator.allocate(storage.nbytes(), to_come)
                 except SegmentError as error:
                     self.refusal = str(error)
+                else:
+                    _copy(storage, block)
+                    if id(storage) in movable:
+                        # The attribute also keeps the block under an array that is lent it from
+                        # now on, should share_memory_() move the storage away.
+                        setattr(storage, _BLOCK, block)
+                        _move(storage, _storage_over(block), keep_old=id(storage) in lent)
                 to_come -= aligned(storage.nbytes())
-        _release_leases(movable.values(), tensors)
-
-
-def _release_leases(storages: Iterable[torch.UntypedStorage], known: list[torch.Tensor]) -> None:
-    """A batch that has been moved would otherwise be held in its loader's arena as well."""
-    moved = [storage for storage in storages if {_BLOCK, _LEASE} <= vars(storage).keys()]
-    for storage in _torch_storage.used_only_by(known, moved):
-        del vars(storage)[_LEASE]
 
 
 def _storage_over(memory: Any) -> torch.UntypedStorage:
     return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
 
 
-def _place(storage: torch.UntypedStorage, to_come: int, move: bool) -> _core.StorageBlock:
-    block = _allocator.allocate(storage.nbytes(), to_come)
-    _copy(storage, block)
-    if move:
-        # The attribute also keeps the block under an array that is lent it from now on, should
-        # share_memory_() move the storage away.
-        setattr(storage, _BLOCK, block)
-        _torch_storage.swap_memory(storage, _storage_over(block))
-    return block
+def _move(storage: torch.UntypedStorage, copy: torch.UntypedStorage, keep_old: bool) -> None:
+    """Put the storage in the memory of `copy`, which gets the storage's old memory in return."""
+    if keep_old:
+        setattr(storage, _OLD_MEMORY, copy)
+    _torch_storage.swap_memory(storage, copy)
+    if not keep_old:
+        # A batch would otherwise be held in its loader's arena as well.
+        vars(storage).pop(_LEASE, None)
 
 
 def _copy(storage: torch.UntypedStorage, block: _core.StorageBlock) -> None:
