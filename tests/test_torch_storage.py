@@ -1,5 +1,7 @@
 """Each private name of torch's storages that we use still means what we take it to mean."""
 
+import os
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,6 +24,15 @@ def test_a_swap_moves_every_view_and_keeps_the_storages_object():
     assert (view.tolist(), other.tolist()) == ([4, 5, 6, 7], [0] * 8)
     assert view.untyped_storage().note == "kept"
     assert not view.untyped_storage().resizable()
+
+
+def test_torch_does_not_move_a_storage_that_is_in_a_file():
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(b"abc")
+        storage = private.storage_in_file(file.fileno(), 3)
+    address, fd = storage.data_ptr(), private.descriptor_of(storage)
+    assert (storage.share_memory_().data_ptr(), bytes(storage.tolist())) == (address, b"abc")
+    assert (os.pread(fd, 3, 0), os.get_inheritable(fd)) == (b"abc", False)
 
 
 def test_a_weak_reference_lasts_as_long_as_any_tensor():
@@ -72,6 +83,22 @@ def test_a_detached_tensor_in_a_checkpoint_is_not_taken_for_an_arrays():
     assert not is_lent(weight, weight)
     checkpoint["array"] = checkpoint["weight"].numpy()
     assert is_lent(weight, weight)
+
+
+@pytest.mark.skipif(not private.can_swap(), reason="only a swap can keep memory under an export")
+@pytest.mark.parametrize("part", [lambda t: t, lambda t: t._base, lambda t: t[1:], torch.detach])
+def test_a_storage_is_exported_while_the_array_lives(part):
+    known, _unknown = torch.zeros(8).split(4)
+    array = np.from_dlpack(part(known))
+    assert private.possibly_exported([known.untyped_storage()], [known])
+    del array
+    assert not private.possibly_exported([known.untyped_storage()], [known])
+
+
+def test_a_parameter_in_a_graph_is_not_taken_for_an_export():
+    weight = torch.nn.Parameter(torch.zeros(8))
+    _kept = weight.square().sum(), weight.detach()
+    assert not private.possibly_exported([weight.untyped_storage()], [weight])
 
 
 def test_the_search_for_tensors_does_not_break_another_threads_tuple():
