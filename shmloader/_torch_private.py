@@ -311,7 +311,7 @@ class LoaderIterator:
         """Whether the iterator's `__init__` is among this thread's callers."""
         iterator = self._iterator()
         frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
+        while frame is not None and iterator is not None:
             if frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is iterator:
                 return True
             frame = frame.f_back
