@@ -171,13 +171,9 @@ def current_collate_walk() -> Any:
 # In the codec.
 
 
-# The attribute that marks a dataset's storage which we, and not the user, put in a shared file.
-OWN_FILE = "_shmloader_own_file"
-
-
 def is_live_shared(storage: torch.UntypedStorage) -> bool:
-    """Whether the user has shared this very memory, so that torch is to hand it to others."""
-    if not storage.is_shared() or hasattr(storage, OWN_FILE):
+    """Whether torch can hand this very memory to another process."""
+    if not storage.is_shared():
         return False
     try:
         # A mapped file counts as shared too, but keeps no descriptor.

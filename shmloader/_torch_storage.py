@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import os
 from collections import Counter
 from collections.abc import Collection, Container, Iterable, Iterator
 from itertools import chain, starmap
@@ -28,17 +27,6 @@ def can_swap() -> bool:
 def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
     """Every tensor over either storage follows. `resizable()` is swapped too."""
     storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
-
-
-def storage_in_file(fd: int, size: int) -> torch.UntypedStorage:
-    """A storage that torch regards as shared. It maps the file, and keeps its own descriptor."""
-    storage: torch.UntypedStorage = torch.UntypedStorage._new_shared_fd_cpu(fd, size)  # type: ignore[attr-defined]
-    os.set_inheritable(descriptor_of(storage), False)
-    return storage
-
-
-def descriptor_of(storage: torch.UntypedStorage) -> int:
-    return int(storage._get_shared_fd())  # type: ignore[attr-defined]
 
 
 def storage_of(reference: StorageWeakRef) -> torch.UntypedStorage | None:

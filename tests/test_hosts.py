@@ -223,13 +223,13 @@ def weigh(dataset, index):
 @pytest.mark.parametrize(
     ("method", "tensors"), [("spawn", 1500), ("forkserver", 1500), ("spawn", 1)]
 )
-def test_a_dataset_reaches_spawned_workers_through_a_few_files(method, tensors):
+def test_a_dataset_reaches_spawned_workers_through_one_segment(method, tensors):
     reports = run_fresh(spawned, method, tensors, wrapper=hosts.with_dev_shm("size=16m"))
     inodes = set.union(*(inodes for _, inodes, _ in reports))
     if hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
         assert 0 not in inodes, "the trainer has kept a copy"
-    assert len(inodes - {0}) <= min(tensors, 65)
-    assert max(descriptors for *_, descriptors in reports) < 40 + min(tensors, 64)
+    assert len(inodes - {0}) == 1
+    assert max(descriptors for *_, descriptors in reports) < 40
 
 
 def spawned_with_no_room():

@@ -88,52 +88,12 @@ def test_every_write_to_a_tensor_is_seen_everywhere_at_once(method):
     check_writes_are_seen_everywhere(method)
 
 
-@needs_the_swap
-@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
-def test_writes_are_seen_everywhere_when_descriptors_run_out(monkeypatch):
-    monkeypatch.setattr("shmloader._codec.dataset_storages._MOST_STORAGE_FILES", 2)
-    check_writes_are_seen_everywhere("forkserver")
-
-
-def shared_again():
-    multiprocessing.set_forkserver_preload(["torch"])
-    small, cache = [torch.zeros(1) for _ in range(300)], torch.zeros(4)
-    ask = Asker(Remote(small=small, cache=cache), "forkserver", workers=1)
-    ask.first("0")
-    cache.share_memory_()
-    ask.first("int(cache[0].add_(1))")
-    process = multiprocessing.get_context("forkserver").Process(target=torch.exp_, args=(cache[1],))
-    process.start()
-    process.join()
-    return ask.after(lambda: cache[2].add_(1), "cache.tolist()"), cache.tolist()
-
-
-@needs_the_swap
-def test_sharing_a_moved_tensor_does_not_part_it_from_the_workers():
-    assert run_fresh(shared_again) == ([1, 1, 1, 0], [1, 1, 1, 0])
-
-
-def views_of_a_moved_tensor():
-    tensor = torch.arange(8.0).view(2, 4)
-    for method, size in [("spawn", None), ("fork", None), ("fork", 2)]:
-        batches = list(make_loader(tensor, size, num_workers=1, multiprocessing_context=method))
-        assert_same(batches, [tensor] if size else list(tensor))
-        assert not any(batch.is_shared() for batch in batches)
-    return tensor.is_shared()
-
-
-@needs_the_swap
-def test_views_of_a_moved_tensor_travel_through_the_ring():
-    assert run_fresh(views_of_a_moved_tensor)
-
-
 def test_writes_are_seen_everywhere_in_a_torch_that_cannot_swap():
     assert run_fresh(without_the_swap, check_writes_are_seen_everywhere, "forkserver")
 
 
 def test_values_arrive_and_what_cannot_move_is_brought_up_to_date_each_epoch(tmp_path, monkeypatch):
     monkeypatch.setattr("shmloader._codec.shelf._WORKERS_TO_SHARE_ARRAYS", 2)
-    monkeypatch.setattr("shmloader._codec.dataset_storages._MOST_STORAGE_FILES", 0)
     table = np.arange(40_000.0).reshape(200, 200)
     kinds = {
         "transposed": torch.rand(3, 4).t(),

@@ -14,7 +14,7 @@ from support.fresh import run_fresh
 from support.remote import Asker, Remote
 
 from shmloader import make_loader
-from shmloader._codec import dataset_storages
+from shmloader._codec.dataset_storages import SharedStorages
 
 needs_the_swap = pytest.mark.skipif(
     not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="this torch cannot move a storage"
@@ -29,14 +29,9 @@ def segment_bytes(*pids):
 
 def move(*tensors):
     """As the start of a worker does. The result stands for that worker."""
-    storages = dataset_storages.SharedStorages()
+    storages = SharedStorages()
     storages.share([tensor.untyped_storage() for tensor in tensors], list(tensors))
     return storages
-
-
-def use_only_blocks():
-    """As when other storages have taken all the descriptors."""
-    dataset_storages._MOST_STORAGE_FILES = 0
 
 
 def heap_bytes():
@@ -84,28 +79,7 @@ def test_the_other_split_of_a_tensor_does_not_keep_its_old_memory():
     assert run_fresh(splits_move) > 75 * MiB
 
 
-def own_files(descriptors):
-    hosts.limit("NOFILE", descriptors)
-    tensors = [torch.zeros(size) for size in range(1, 201)]
-    move(*tensors[100:])
-    move(*tensors[:100])
-    assert tensors[-1].is_shared()
-    count = sum(tensor.is_shared() for tensor in tensors)
-    tensors.clear()
-    move(later := torch.zeros(1))
-    assert later.is_shared()
-    assert len(procfs.segment_files()) == 1
-    return count
-
-
-@needs_the_swap
-@pytest.mark.parametrize(("descriptors", "counts"), [(1024, [64]), (64, range(1, 16))])
-def test_the_largest_tensors_get_a_file_each_while_descriptors_last(descriptors, counts):
-    assert run_fresh(own_files, descriptors) in counts
-
-
 def freed_among_others():
-    use_only_blocks()
     sizes = [100, MiB + 4, 36, 2 * MiB, *[1000] * 2000, MiB, 8]
     tensors = {index: pattern(index, size) for index, size in enumerate(sizes)}
     workers = move(*tensors.values())
@@ -142,7 +116,7 @@ def batches_as_a_dataset():
 
 @needs_the_swap
 def test_a_batch_that_is_moved_lets_go_of_its_arena():
-    assert run_fresh(batches_as_a_dataset) == (2, 4 * MiB)
+    assert run_fresh(batches_as_a_dataset) == (1, 4 * MiB)
 
 
 def exported_and_moved():
@@ -159,7 +133,6 @@ def test_a_batch_that_is_moved_keeps_its_old_memory_under_an_export():
 
 
 def across_a_fork():
-    use_only_blocks()
     tensors = {index: pattern(index, MiB) for index in range(3)}
     move(*tensors.values())
     ours, theirs = multiprocessing.Pipe()
@@ -191,7 +164,6 @@ def test_a_forked_child_keeps_what_the_trainer_frees_and_harms_nothing():
 
 
 def without_holes():
-    use_only_blocks()
     hosts.deny("madvise")
     large, small = pattern(0, 16 * MiB), pattern(1, MiB)
     move(large, small)
@@ -205,7 +177,6 @@ def test_a_large_tensor_is_given_back_where_holes_cannot_be_punched():
 
 
 def under_a_file_size_limit():
-    use_only_blocks()
     hosts.limit("FSIZE", 3 * MiB)
     tensors = [pattern(index, MiB) for index in range(8)]
     return move(*tensors).refusal, segment_bytes("self")

@@ -1,7 +1,5 @@
 """Each private name of torch's storages that we use still means what we take it to mean."""
 
-import os
-import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,15 +22,6 @@ def test_a_swap_moves_every_view_and_keeps_the_storages_object():
     assert (view.tolist(), other.tolist()) == ([4, 5, 6, 7], [0] * 8)
     assert view.untyped_storage().note == "kept"
     assert not view.untyped_storage().resizable()
-
-
-def test_torch_does_not_move_a_storage_that_is_in_a_file():
-    with tempfile.TemporaryFile(buffering=0) as file:
-        file.write(b"abc")
-        storage = private.storage_in_file(file.fileno(), 3)
-    address, fd = storage.data_ptr(), private.descriptor_of(storage)
-    assert (storage.share_memory_().data_ptr(), bytes(storage.tolist())) == (address, b"abc")
-    assert (os.pread(fd, 3, 0), os.get_inheritable(fd)) == (b"abc", False)
 
 
 def test_a_weak_reference_lasts_as_long_as_any_tensor():

@@ -36,11 +36,7 @@ std::optional<View> describe_tensor(py::handle tensor, py::object& storage) {
   const std::optional<std::uint32_t> tag = t.tag_of(t.dtype.get(tensor));
   if (!tag) return std::nullopt;
   storage = t.untyped_storage.call(tensor);
-  // What the user has shared must stay so. What we shared, for a spawned worker's dataset, need
-  // not.
-  if (is_true(call_method(storage, t.is_shared)) && !py::hasattr(storage, t.own_file)) {
-    return std::nullopt;
-  }
+  if (is_true(call_method(storage, t.is_shared))) return std::nullopt;
 
   View view;
   view.tag = *tag;

@@ -38,7 +38,7 @@ struct Torch {
       storage_bytes{module.attr("UntypedStorage"), "nbytes"};
   py::handle is_shared = interned("is_shared"), data_ptr = interned("data_ptr"),
              as_strided_ = interned("as_strided_"), set_ = interned("set_"),
-             memory = interned("_shmloader_memory"), own_file = interned("_shmloader_own_file");
+             memory = interned("_shmloader_memory");
 
   std::optional<std::uint32_t> tag_of(py::handle dtype_object) const;
 };

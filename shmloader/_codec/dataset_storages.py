@@ -1,25 +1,19 @@
 """Shares a dataset's storages with workers that do not fork.
 
-A storage is moved, once, into memory that the trainer and the workers all map shared. So each sees
-every write of the others, as on stock.
-
-The largest storages get a file each. torch regards those as shared, so it never moves them again,
-and the kernel counts their users. Descriptors are few, so the others get a block of a segment. The
-storage owns its block, and so does each `SharedStorages` whose workers use it. A storage that
-cannot be moved gets a block with a copy.
+A storage is moved, once, into a block of a segment that the trainer and the workers all map shared.
+So each sees every write of the others, as on stock. The storage owns its block, and so does each
+`SharedStorages` whose workers use it. A storage that cannot be moved gets a block with a copy.
 """
 
 from __future__ import annotations
 
 import contextlib
-import heapq
 import mmap
 import os
 import resource
 import threading
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
 from multiprocessing import context
 from typing import Any
 
@@ -42,25 +36,6 @@ _LEAST_CAPACITY = 8 << 20
 # A forkserver takes a worker's descriptors in one message, which holds 253. Ours need some.
 _FORKSERVER_DESCRIPTORS = 220
 _SPARE_DESCRIPTORS = 32
-_MOST_STORAGE_FILES = 64
-
-
-class _OwnFile:
-    """Marks a storage that has a file to itself, and lives as long as that storage."""
-
-
-@dataclass(frozen=True, eq=False)
-class _FileOf:
-    """Holds the storage, and so its descriptor, until a worker has inherited that descriptor."""
-
-    storage: torch.UntypedStorage
-
-    def fileno(self) -> int:
-        return _torch_storage.descriptor_of(self.storage)
-
-
-# Not renewed at a fork, as the child inherits the descriptors.
-_own_files: weakref.WeakSet[_OwnFile] = weakref.WeakSet()
 
 
 class _Allocator:
@@ -111,7 +86,7 @@ class SharedStorages:
         keys = list(map(StorageWeakRef, storages))
         with _allocator.lock:
             new = {k: s for k, s in zip(keys, storages, strict=True) if k not in self._blocks}
-            self._place(new, tensors)
+            self._find_blocks(new, tensors)
         files: dict[_core.StorageSegment, MappedFile] = {}
         shared: list[Any] = []
         for key, storage in zip(keys, storages, strict=True):
@@ -119,10 +94,6 @@ class SharedStorages:
                 if (segment := block.segment) not in files:
                     files[segment] = MappedFile(segment, segment.used(), mmap.ACCESS_WRITE)
                 shared.append(Call(_storage_over, files[segment].part(block.offset, block.size)))
-            elif _has_own_file(storage):
-                # Not torch's route: the worker's fast paths leave out a storage that is_shared().
-                mapped = MappedFile(_FileOf(storage), storage.nbytes(), mmap.ACCESS_WRITE)
-                shared.append(Call(_storage_over, mapped))
             else:
                 shared.append(storage if _torch_private.is_live_shared(storage) else None)
         return shared
@@ -138,7 +109,7 @@ class SharedStorages:
                 if storage is not None and not block.starts_at(storage.data_ptr()):
                     _copy(storage, block)
 
-    def _place(
+    def _find_blocks(
         self, storages: dict[StorageWeakRef, torch.UntypedStorage], tensors: list[torch.Tensor]
     ) -> None:
         elsewhere = {}
@@ -146,7 +117,7 @@ class SharedStorages:
             block = getattr(storage, _BLOCK, None)
             if block and block.starts_at(storage.data_ptr()):
                 self._blocks[key] = block
-            elif block or not _is_in_shared_file(storage):
+            elif block or not _torch_private.is_live_shared(storage):
                 elsewhere[key] = storage
         lent = _torch_storage.possibly_lent(elsewhere.values(), tensors)
         for storage in elsewhere.values():
@@ -157,12 +128,11 @@ class SharedStorages:
         movable = {id(s): s for s in elsewhere.values() if not s.is_shared()}
         if _torch_storage.can_swap():
             lent |= _torch_storage.possibly_exported(movable.values(), tensors)
-            _give_own_files(list(movable.values()), lent, storages.values())
         else:
             # share_memory_() would free the memory under an array.
             _share_as_stock([s for s in movable.values() if id(s) not in lent], storages.values())
             movable.clear()
-        private = [item for item in elsewhere.items() if not _is_in_shared_file(item[1])]
+        private = [item for item in elsewhere.items() if not _torch_private.is_live_shared(item[1])]
         for group in by_file(private, lambda item: item[1].nbytes()):
             to_come = sum(aligned(storage.nbytes()) for _, storage in group)
             for key, storage in group:
@@ -178,47 +148,6 @@ class SharedStorages:
                         setattr(storage, _BLOCK, block)
                         _move(storage, _storage_over(block), keep_old=id(storage) in lent)
                 to_come -= aligned(storage.nbytes())
-
-
-def _has_own_file(storage: torch.UntypedStorage) -> bool:
-    if not hasattr(storage, _torch_private.OWN_FILE) or not storage.is_shared():
-        return False
-    try:
-        _torch_storage.descriptor_of(storage)
-    except RuntimeError:
-        # The user has changed the sharing strategy, and torch has moved the storage after all.
-        delattr(storage, _torch_private.OWN_FILE)
-        return False
-    return True
-
-
-def _is_in_shared_file(storage: torch.UntypedStorage) -> bool:
-    return _has_own_file(storage) or _torch_private.is_live_shared(storage)
-
-
-def _give_own_files(
-    movable: list[torch.UntypedStorage], lent: set[int], everything: Iterable[torch.UntypedStorage]
-) -> None:
-    """Move the largest storages, as far as descriptors allow. `lent` holds ids."""
-    # Under the other strategy, torch moves any storage whose file has no name.
-    if not movable or torch.multiprocessing.get_sharing_strategy() != "file_descriptor":
-        return
-    # A storage that is refused here gets a block, or else the refusal is reported there.
-    with contextlib.suppress(OSError):
-        # A worker needs two descriptors for each file, and the program needs some of its own.
-        count = min(_MOST_STORAGE_FILES - len(_own_files), _free_descriptors(everything) // 4)
-        for storage in heapq.nlargest(count, movable, key=torch.UntypedStorage.nbytes):
-            with contextlib.suppress(SegmentError, RuntimeError):
-                _give_own_file(storage, keep_old=id(storage) in lent)
-
-
-def _give_own_file(storage: torch.UntypedStorage, keep_old: bool) -> None:
-    segment, _ = create_segment(storage.nbytes())
-    copy = _torch_storage.storage_in_file(segment.fileno(), storage.nbytes())
-    copy.copy_(storage)
-    _own_files.add(mark := _OwnFile())
-    setattr(storage, _torch_private.OWN_FILE, mark)
-    _move(storage, copy, keep_old)
 
 
 def _storage_over(memory: Any) -> torch.UntypedStorage:
@@ -255,16 +184,16 @@ def _share_as_stock(
         if sum(-(-storage.nbytes() // shm.f_frsize) for storage in movable) > shm.f_bavail:
             return
         by_descriptor = torch.multiprocessing.get_sharing_strategy() == "file_descriptor"
-        if by_descriptor and len(movable) > _free_descriptors(everything):
+        if by_descriptor and not _enough_descriptors(len(movable), everything):
             return
         for storage in movable:
             storage.share_memory_()
 
 
-def _free_descriptors(everything: Iterable[torch.UntypedStorage]) -> int:
-    """How many more storages can have a descriptor, and be sent to the worker that is starting."""
-    free = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(os.listdir("/proc/self/fd"))
-    free -= _SPARE_DESCRIPTORS
+def _enough_descriptors(more: int, everything: Iterable[torch.UntypedStorage]) -> bool:
     if getattr(context.get_spawning_popen(), "method", None) == "forkserver":
-        return min(free, _FORKSERVER_DESCRIPTORS - sum(s.is_shared() for s in everything))
-    return free
+        already = sum(map(_torch_private.is_live_shared, everything))
+        if already + more > _FORKSERVER_DESCRIPTORS:
+            return False
+    free = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(os.listdir("/proc/self/fd"))
+    return more + _SPARE_DESCRIPTORS <= free
