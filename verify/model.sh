@@ -23,8 +23,7 @@ grep -q 'errors: 0$' report || fail "the handshake is wrong"
 if grep -q -e 'too small' -e 'not completed' report; then fail "the search was cut short"; fi
 echo "as written: no deadlock in $(awk '/states, stored/ { print $1 }' report) states"
 
-for fault in NO_RECHECK_IN_TASK_READER NO_RECHECK_IN_TASK_WRITER NO_RECHECK_IN_RESULT_READER \
-  NO_RECHECK_IN_RESULT_WRITER RECHECK_BEFORE_FLAG; do
+for fault in NO_RECHECK_IN_READER NO_RECHECK_IN_WRITER RECHECK_BEFORE_FLAG; do
   search $fault
   grep -q '^pan:1: invalid end state' report || fail "the model does not notice $fault"
   echo "$fault: deadlocks, as it should"

@@ -1,12 +1,12 @@
 // A segment that holds a dataset's storages, which the trainer shares with workers that do not
 // fork. Blocks are appended and never reused, so all that a freed block leaves is a hole.
+//
+// Each block has whole pages. A page that a worker writes becomes its own, and must not take a
+// neighbour along. One thread at a time may allocate, and any may destroy a block.
 #pragma once
 
-#include <atomic>
 #include <cstddef>
-#include <map>
 #include <memory>
-#include <mutex>
 #include <span>
 
 #include "core/forks.h"
@@ -23,7 +23,7 @@ class StorageSegment : public std::enable_shared_from_this<StorageSegment> {
 
   int fd() const { return file_.fd(); }
   // The bytes that a worker has to map to reach every block so far.
-  std::size_t used() const { return used_.load(std::memory_order_relaxed); }
+  std::size_t used() const { return used_; }
   // The largest block that fits. 0 in a forked child, whose parent goes on appending.
   std::size_t room() const;
   // Throws HostError if the block does not fit, or the host has no pages for it.
@@ -31,16 +31,11 @@ class StorageSegment : public std::enable_shared_from_this<StorageSegment> {
 
  private:
   friend class StorageBlock;
-  void release(std::size_t offset);
 
   Segment file_;
   std::shared_ptr<Mapping> mapping_;
   pid_t owner_ = this_process();
-
-  std::mutex mutex_;  // A forked child must not take it: it may have been held at the fork.
-  std::size_t committed_;
-  std::atomic<std::size_t> used_{0};
-  std::map<std::size_t, std::size_t> live_;  // Each block's start, and its end.
+  std::size_t used_ = 0;
 };
 
 // Its pages go back to the host once it is destroyed, and no forked child can still read it.

@@ -75,7 +75,8 @@ class Fleet:
         """Allocate a segment for one more worker, and return its process, not yet started."""
         index = len(self.processes)
         workers = self._iterator.num_workers if self._iterator else 1
-        arena = self._arena(workers)
+        prefetch = self._iterator.prefetch_factor if self._iterator else 2
+        arena = self._arena(workers, prefetch)
         link = self.inbox.connect(provision_segment(self._ring_bytes, index), arena)
         channel = Channel(index, link, self.tallies, self.shelf)
         tasks.bind(channel)
@@ -94,6 +95,7 @@ class Fleet:
             index=index,
             workers=workers,
             ranks=self._ranks,
+            prefetch=prefetch,
             trainer=self._owner,
             protocol=self.protocol,
         )
@@ -108,12 +110,11 @@ class Fleet:
         self.processes.append(process)
         return process
 
-    def _arena(self, workers: int) -> _core.TrainerArena:
+    def _arena(self, workers: int, prefetch: int) -> _core.TrainerArena:
         """Only the links hold it, so its memory goes when the last of them closes."""
         for process in self.processes:
             if arena := process.channel.link.arena():
                 return arena
-        prefetch = self._iterator.prefetch_factor if self._iterator else 2
         return provision_arena(self._ring_bytes, workers, self._ranks, prefetch)
 
     def check(self) -> None:

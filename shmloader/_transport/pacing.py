@@ -7,6 +7,7 @@ spare, or the host has no memory to spare.
 
 from __future__ import annotations
 
+import collections
 import math
 import queue
 import sys
@@ -23,8 +24,8 @@ from shmloader._sizes import format_size
 _LEAST_PATIENCE, _MOST_PATIENCE = 0.025, 0.25
 # With no task for any worker for this long, the arena keeps only its reserve.
 _EXPIRY_SECONDS = 1.0
-# The reserve, as a part of the trainer's own memory. So it is under a tenth of the job's.
-_RESERVE_FRACTION = 9
+# The reserve, as a part of the trainer's own memory.
+_RESERVE_FRACTION = 10
 # How often a busy worker reads the host's limits, and gives back its freed heap.
 _LOOK_SECONDS = 0.25
 _TRIM_SECONDS = 2.0
@@ -39,7 +40,9 @@ _MARGIN = 32 << 20
 class PacedTasks:
     """The task queue, as the worker loop sees it."""
 
-    def __init__(self, link: _core.WorkerLink, trainer: int, workers: int, ranks: int) -> None:
+    def __init__(
+        self, link: _core.WorkerLink, trainer: int, workers: int, ranks: int, prefetch: int
+    ) -> None:
         self._link = link
         self._trainer = trainer
         self._workers = workers
@@ -50,7 +53,8 @@ class PacedTasks:
         self._next_trim = monotonic() + _TRIM_SECONDS
         # A few batches of this size could use up the memory that was free at the last look.
         self._large_batch = 0
-        self._delay = 0.0
+        # A wait for memory also delays the tasks that queue behind it.
+        self._waits: collections.deque[float] = collections.deque(maxlen=prefetch)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         link = self._link
@@ -68,6 +72,8 @@ class PacedTasks:
         """Wait on for a task."""
         link = self._link
         link.rest()
+        self._waits.clear()
+        link.note_delay(0)
         self._heap.trim()
         while not link.await_task(min(until - monotonic(), _EXPIRY_SECONDS)):
             if monotonic() >= until:
@@ -84,8 +90,6 @@ class PacedTasks:
             self._heap.trim(always=bool(short))
             short = short and self._shortage()
         began, next_look = monotonic(), 0.0
-        # A wait delays the tasks that queue behind it too, until memory is no longer short.
-        earlier_delay = self._delay if short else 0.0
         while short and not link.wanted() and not link.dismissed():
             link.pause()
             link.note_shortage(short)
@@ -94,8 +98,10 @@ class PacedTasks:
             if waited >= next_look:
                 short, next_look = self._shortage(), waited + min(0.02 + waited / 5, 1.0)
         self._task_began = monotonic()
-        self._delay = earlier_delay + self._task_began - began
-        link.note_delay(int(self._delay * 1000))
+        if not short:
+            self._waits.clear()
+        self._waits.append(self._task_began - began)
+        link.note_delay(int(sum(self._waits) * 1000))
 
     def _shortage(self) -> str:
         """What to tell the user if the next batch does not fit the free memory, or ""."""
@@ -117,7 +123,9 @@ class PacedTasks:
         room = host_memory().headroom(_MARGIN)
         ours = sys.maxsize if room is None else room.size // self._ranks + link.spare_bytes()
         spare = ours // _SPARE_FRACTION
-        link.limit_spare(private_bytes(self._trainer) // _RESERVE_FRACTION, spare)
+        trainer = private_bytes(self._trainer)
+        # A checkpoint may double the trainer at any moment, faster than we could make room.
+        link.limit_spare(trainer // _RESERVE_FRACTION if ours > trainer else 0, spare)
         self._heap.keep_for(link.batch_bytes(), spare // self._workers)
         self._large_batch = max(spare // self._workers, _SMALL_BATCH)
         self._next_look = monotonic() + _LOOK_SECONDS

@@ -60,6 +60,7 @@ class Wiring:
     index: int
     workers: int
     ranks: int
+    prefetch: int
     trainer: int
     protocol: Protocol
 
@@ -123,7 +124,9 @@ def main(wiring: Wiring, call: Shelved, leftovers: tuple[str, ...] = ()) -> None
 
         worker_loop, args, kwargs = call.load()
         parts = {
-            id(Part.TASKS): PacedTasks(link, wiring.trainer, wiring.workers, wiring.ranks),
+            id(Part.TASKS): PacedTasks(
+                link, wiring.trainer, wiring.workers, wiring.ranks, wiring.prefetch
+            ),
             id(Part.RESULTS): _Results(link, wiring),
             id(Part.DONE): _Done(link),
         }
