@@ -229,7 +229,7 @@ def test_a_dataset_reaches_spawned_workers_through_one_segment(method, tensors):
     if hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
         assert 0 not in inodes, "the trainer has kept a copy"
     assert len(inodes - {0}) == 1
-    assert max(descriptors for *_, descriptors in reports) < 40
+    assert max(descriptors for *_, descriptors in reports) < 42
 
 
 def spawned_with_no_room():

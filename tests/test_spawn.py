@@ -64,10 +64,18 @@ def check_writes_are_seen_everywhere(method):
     dense = [tensor._values() if tensor.is_sparse else tensor for tensor in live.values()]
     assert_same(ask.after(lambda: [tensor.add_(3) for tensor in dense], "live"), live)
 
-    ask.first("scratch[10].add_(5), setattr(counter, 'value', 8)")
-    assert (scratch[10], counter.value, ask.each("int(alias[0])")) == (5, 8, [5, 5])
-    # The page that a worker has written must go on following the trainer.
-    assert ask.after(lambda: scratch.fill_(7), "int(scratch[11])") == 7
+    if callable(getattr(torch.UntypedStorage, "_swap_data_ptr_", None)):
+        # A worker's writes stay its own, so workers cannot spoil each other's scratch tensor.
+        write = "scratch[10].add_(5), setattr(counter, 'value', 8)"
+        ask.first(write)
+        assert (scratch[10], counter.value, ask.each("int(alias[0])")) == (0, 8, [5, 0])
+        assert_same(ask.after(lambda: [tensor.add_(3) for tensor in dense], "live"), live)
+        # The trainer's writes still reach that page, whether or not they change its own bytes.
+        scratch.zero_()
+        assert ask.each("int(alias[0])") == [0, 0]
+        ask.first(write)
+        scratch.data.fill_(7)
+        assert ask.each("int(alias[0])") == [7, 7]
     assert not other_split.any()
     return True
 
@@ -84,7 +92,7 @@ def without_the_swap(check, *args):
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_every_write_to_a_tensor_is_seen_everywhere_at_once(method):
+def test_every_write_of_the_trainer_reaches_the_workers(method):
     check_writes_are_seen_everywhere(method)
 
 
@@ -138,14 +146,13 @@ def lent_tensors_move():
     # Neither of these can be told from the tensor that numpy() gives an array.
     aliases = tensors[3].detach(), tensors[4][:2]
     gc.freeze()
-    Asker(Remote(tensors=tensors), "forkserver", workers=1).first(
-        "len([t.add_(1) for t in tensors])"
-    )
-    return [int(t[0]) for t in (*tensors, *aliases)], [int(array[0]) for array in arrays]
+    ask = Asker(Remote(tensors=tensors), "forkserver", workers=1)
+    seen = ask.after(lambda: [t.add_(1) for t in tensors], "[int(t[0]) for t in tensors]")
+    return seen + [int(t[0]) for t in aliases], [int(array[0]) for array in arrays]
 
 
 @needs_the_swap
-def test_a_lent_tensor_gets_a_workers_writes_and_its_array_stays_valid():
+def test_a_lent_tensor_is_shared_live_and_its_array_stays_valid():
     assert run_fresh(lent_tensors_move) == ([2] * 7, [1] * 3)
 
 

@@ -84,7 +84,7 @@ def freed_among_others():
     tensors = {index: pattern(index, size) for index, size in enumerate(sizes)}
     workers = move(*tensors.values())
     full = segment_bytes("self")
-    assert full < sum(sizes) + 64 * len(sizes)
+    assert full < sum(sizes) + os.sysconf("SC_PAGESIZE") * len(sizes)
     for index in list(tensors):
         if index not in (0, 2, 1000, len(sizes) - 1):
             del tensors[index]
@@ -97,7 +97,8 @@ def freed_among_others():
         sizes.append(4000)
         tensors[index] = pattern(index, 4000)
         move(tensors[index])
-    assert len(procfs.segment_files()) == 1
+    # The first file was full.
+    assert len(procfs.segment_files()) == 2
     return all(torch.equal(tensor, pattern(i, sizes[i])) for i, tensor in tensors.items())
 
 

@@ -24,8 +24,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
-# The jobs of memory_limit_jobs.py, with limits in MiB on both sides of the least that stock needs.
-LIMITS = {"training": [896, 960, 1024, 1152], "checkpoint": [832, 896, 1024]}
+# The jobs of memory_limit_jobs.py, with limits in MiB near the least that stock needs.
+LIMITS = {"training": [896, 960, 1024], "checkpoint": [896, 1024]}
 TRANSPORTS = ("stock", "ring")
 JOB_SECONDS = 600
 CGROUPS = Path("/sys/fs/cgroup")

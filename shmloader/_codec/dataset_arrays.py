@@ -6,13 +6,19 @@ snapshot copy-on-write, which behaves the same. Once they have started, only the
 
 from __future__ import annotations
 
-import mmap
 import weakref
 from typing import Any
 
 import numpy as np
 
-from shmloader._codec.dataset_files import Call, MappedFile, aligned, by_file, write_at
+from shmloader._codec.dataset_files import (
+    Call,
+    MappedFile,
+    aligned,
+    by_file,
+    map_snapshot,
+    write_at,
+)
 from shmloader._codec.pickler import reduce_as_bytes
 from shmloader._errors import SegmentError
 from shmloader._host.backing import create_segment
@@ -48,7 +54,7 @@ class ArraySnapshots:
     def _take(self, arrays: list[Array]) -> None:
         size = sum(aligned(array.nbytes) for array in arrays)
         segment, _ = create_segment(size)
-        file, offset = MappedFile(segment, size, mmap.ACCESS_COPY), 0
+        file, offset = MappedFile(segment, size, map_snapshot), 0
         for array in arrays:
             rebuild, (flat, *layout) = reduce_as_bytes(array)
             write_at(segment.fileno(), offset, flat.data)

@@ -11,13 +11,12 @@ from typing import Any, TypeVar
 
 _Item = TypeVar("_Item")
 
-_ALIGNMENT = 64
 _OWN_FILE_BYTES = 8 << 20
 _MOST_OWN_FILES = 16
 
 
 def aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
 def by_file(items: Iterable[_Item], size: Callable[[_Item], int]) -> list[list[_Item]]:
@@ -50,23 +49,23 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class MappedFile:
-    """Unpickles as a writable view of the file. Pickle just one for each file and process."""
+    """Unpickles as a copy-on-write view of the file. Pickle just one for each file and process."""
 
     file: Any  # Keeps the descriptor open.
     size: int
-    access: int
+    mapper: Callable[[Any, int], memoryview]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _map, (DupFd(self.file.fileno()), self.size, self.access)
+        return self.mapper, (DupFd(self.file.fileno()), self.size)
 
     def part(self, offset: int, size: int) -> Call:
         return Call(_part, self, offset, size)
 
 
-def _map(inherited: Any, size: int, access: int) -> memoryview:
+def map_snapshot(inherited: Any, size: int) -> memoryview:
     fd = inherited.detach()
     try:
-        return memoryview(mmap.mmap(fd, size, access=access))
+        return memoryview(mmap.mmap(fd, size, access=mmap.ACCESS_COPY))
     finally:
         os.close(fd)
 

@@ -1,14 +1,14 @@
 """Shares a dataset's storages with workers that do not fork.
 
-A storage is moved, once, into a block of a segment that the trainer and the workers all map shared.
-So each sees every write of the others, as on stock. The storage owns its block, and so does each
-`SharedStorages` whose workers use it. A storage that cannot be moved gets a block with a copy.
+A storage is moved, once, into a block of a segment that the trainer maps shared and the workers map
+copy-on-write. So they see every write of the trainer, as on stock. The storage owns its block, and
+so does each `SharedStorages` whose workers use it. A storage that cannot be moved gets a block with
+a copy.
 """
 
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
 import resource
 import threading
@@ -22,6 +22,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from shmloader import _core, _torch_private, _torch_storage
 from shmloader._codec.dataset_files import Call, MappedFile, aligned, by_file
+from shmloader._codec.dataset_writes import FirstEpoch, LaterEpoch, inode_of, map_in_worker
 from shmloader._errors import SegmentError
 from shmloader._host.backing import create_segment
 
@@ -76,6 +77,8 @@ class SharedStorages:
 
     def __init__(self) -> None:
         self._blocks: dict[StorageWeakRef, _core.StorageBlock] = {}
+        self._tensors: dict[int, torch.Tensor] = {}
+        self._versions: dict[int, int] | None = None  # Of those, as the last epoch began.
         self.refusal = ""
 
     def share(self, storages: list[torch.UntypedStorage], tensors: list[torch.Tensor]) -> list[Any]:
@@ -87,27 +90,38 @@ class SharedStorages:
         with _allocator.lock:
             new = {k: s for k, s in zip(keys, storages, strict=True) if k not in self._blocks}
             self._find_blocks(new, tensors)
+        self._tensors.update((id(t), t) for t in tensors if _torch_storage.has_version(t))
         files: dict[_core.StorageSegment, MappedFile] = {}
         shared: list[Any] = []
         for key, storage in zip(keys, storages, strict=True):
             if block := self._blocks.get(key):
                 if (segment := block.segment) not in files:
-                    files[segment] = MappedFile(segment, segment.used(), mmap.ACCESS_WRITE)
+                    files[segment] = MappedFile(segment, segment.used(), map_in_worker)
                 shared.append(Call(_storage_over, files[segment].part(block.offset, block.size)))
             else:
                 shared.append(storage if _torch_private.is_live_shared(storage) else None)
         return shared
 
-    def refresh(self) -> None:
-        """Bring up to date each block that is only a copy of its storage.
+    def refresh(self) -> FirstEpoch | LaterEpoch | None:
+        """Returns what each persistent worker is to apply before the epoch's first task.
 
-        That includes a block from which `share_memory_()` has since moved its storage away.
+        First it brings up to date each block that is only a copy of its storage. That includes a
+        block from which `share_memory_()` has since moved its storage away.
         """
+        if not self._blocks:
+            return None
         with _allocator.lock:
             for key, block in self._blocks.items():
                 storage = _torch_storage.storage_of(key)
                 if storage is not None and not block.starts_at(storage.data_ptr()):
                     _copy(storage, block)
+        before = self._versions
+        self._versions = {key: _torch_storage.version(t) for key, t in self._tensors.items()}
+        if before is None:
+            return FirstEpoch(list(self._blocks.values()))
+        written = (t for key, t in self._tensors.items() if self._versions[key] != before[key])
+        blocks = (self._blocks.get(StorageWeakRef(t.untyped_storage())) for t in written)
+        return LaterEpoch({(inode_of(block), block.offset) for block in blocks if block})
 
     def _find_blocks(
         self, storages: dict[StorageWeakRef, torch.UntypedStorage], tensors: list[torch.Tensor]

@@ -21,6 +21,7 @@ from shmloader import _torch_storage
 from shmloader._codec import dataset_pickle
 from shmloader._codec.dataset_arrays import ArraySnapshots
 from shmloader._codec.dataset_storages import SharedStorages
+from shmloader._codec.dataset_writes import FirstEpoch, LaterEpoch
 from shmloader._codec.pickler import as_bytes, reduce_as_bytes
 from shmloader._codec.spool import Spool
 
@@ -46,9 +47,9 @@ class Shelf:
         """Let go of all that only a start needs."""
         self._arrays.close()
 
-    def refresh(self) -> None:
-        """Call as each epoch starts, for the sake of the storages that could not be moved."""
-        self._storages.refresh()
+    def refresh(self) -> FirstEpoch | LaterEpoch | None:
+        """Call as each epoch of persistent workers starts, and send each of them the result."""
+        return self._storages.refresh()
 
     def _share(self, pickled: dataset_pickle.DatasetPickle) -> dict[int, Any]:
         """By number, what unpickles as each leaf that the worker is to map."""

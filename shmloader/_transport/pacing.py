@@ -15,6 +15,7 @@ from time import monotonic, sleep
 from typing import Any
 
 from shmloader import _core
+from shmloader._codec.dataset_writes import FirstEpoch, LaterEpoch
 from shmloader._host.allocator import WarmHeap
 from shmloader._host.memory import Headroom, host_memory, private_bytes
 from shmloader._sizes import format_size
@@ -35,6 +36,8 @@ _SPARE_FRACTION = 8
 _SMALL_BATCH = 1 << 20
 # Free memory that we leave alone. More would slow down jobs that stock runs at full speed.
 _MARGIN = 32 << 20
+# Ours, and not for the worker loop.
+_NOTICES = (FirstEpoch, LaterEpoch)
 
 
 class PacedTasks:
@@ -66,7 +69,11 @@ class PacedTasks:
         self._task_began = monotonic()
         if self._task_began >= self._next_look or link.batch_bytes() >= self._large_batch:
             self._wait_for_memory()
-        return link.take_task()
+        task = link.take_task()
+        if isinstance(task, _NOTICES):
+            task.apply()
+            return self.get(block, timeout)
+        return task
 
     def _rest(self, until: float) -> None:
         """Wait on for a task."""

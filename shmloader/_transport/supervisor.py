@@ -61,7 +61,9 @@ class Supervisor:
             self._held = None
             while self._wait(monotonic()) is not None:
                 pass
-        self._fleet.shelf.refresh()
+        if notice := self._fleet.shelf.refresh():
+            for process in self._fleet.processes:
+                process.channel.put(notice)
         self._resetting = True
         self._left_at = None
         self._iterator.reset(*args, **kwargs)

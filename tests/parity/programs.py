@@ -116,6 +116,19 @@ def shuffled_images(run):
     run.finish()
 
 
+def slow_image(index):
+    sample = image(index)
+    time.sleep(0.004)
+    return sample
+
+
+def slow_loading(run):
+    """The trainer is always waiting, so stock has few batches at any moment."""
+    for batch in run.counted_loader(slow_image, 12, 64, persistent_workers=True):
+        run.note(batch)
+    run.finish()
+
+
 def clip(index):
     return torch.randn(20_000 + index * 7919 % 60_000)
 

@@ -22,6 +22,7 @@ START_METHODS = {
     programs.large_tensor_dataset: FORK + PICKLED,
     programs.arrays_from_getstate: PICKLED,
     programs.iterable_dataset: [*FORK, "forkserver"],
+    programs.slow_loading: FORK,
     programs.padding_collate: FORK,
     programs.list_of_batches: FORK,
     programs.gradient_accumulation: FORK,
