@@ -56,6 +56,7 @@ def check_writes_are_seen_everywhere(method):
     }
     counter = multiprocessing.get_context(method).Value("i", 0)
     dataset = Remote(model=model, scratch=scratch, alias=scratch[10:], live=live, counter=counter)
+    dataset.cache = torch.zeros(MiB)
     ask = Asker(dataset, method)
     assert_same(ask.each("live"), [live] * 2)
 
@@ -76,6 +77,12 @@ def check_writes_are_seen_everywhere(method):
         ask.first(write)
         scratch.data.fill_(7)
         assert ask.each("int(alias[0])") == [7, 7]
+        # An earlier write of the trainer undoes nothing, nor does one to another part of a tensor.
+        scratch.data.fill_(1)
+        ask.first("0")
+        ask.first(f"{write}, cache[-1].fill_(3)")
+        dataset.cache[0] = 2
+        assert ask.first("int(alias[0]), int(cache[0]), int(cache[-1])") == (6, 2, 3)
     assert not other_split.any()
     return True
 

@@ -22,7 +22,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from shmloader import _core, _torch_private, _torch_storage
 from shmloader._codec.dataset_files import Call, MappedFile, aligned, by_file
-from shmloader._codec.dataset_writes import FirstEpoch, LaterEpoch, inode_of, map_in_worker
+from shmloader._codec.dataset_writes import FirstEpoch, LaterEpoch, file_id, map_in_worker
 from shmloader._errors import SegmentError
 from shmloader._host.backing import create_segment
 
@@ -121,7 +121,7 @@ class SharedStorages:
             return FirstEpoch(list(self._blocks.values()))
         written = (t for key, t in self._tensors.items() if self._versions[key] != before[key])
         blocks = (self._blocks.get(StorageWeakRef(t.untyped_storage())) for t in written)
-        return LaterEpoch({(inode_of(block), block.offset) for block in blocks if block})
+        return LaterEpoch({(file_id(b.segment.fileno()), b.offset) for b in blocks if b})
 
     def _find_blocks(
         self, storages: dict[StorageWeakRef, torch.UntypedStorage], tensors: list[torch.Tensor]

@@ -8,6 +8,7 @@ the file there, and if so takes the trainer's bytes.
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import weakref
@@ -20,13 +21,15 @@ import numpy as np
 from shmloader import _core
 
 _CHUNK_BYTES = 64 << 10
+# So many chunks of each file, those of its smallest storages, are looked at in every epoch. A worker
+# that writes to one later can then tell its own write from an earlier one of the trainer.
+_WATCHED_CHUNKS = 256
 # In an entry of /proc/self/pagemap.
 _PRESENT_OR_SWAPPED, _OF_A_FILE = 3 << 62, 1 << 61
 
 
 @dataclass
 class _Chunk:
-    block: int  # The offset of the storage that it is a part of.
     start: int
     end: int
     checksum: int  # Of the file's bytes, when the worker last looked.
@@ -36,15 +39,19 @@ class _Chunk:
 class _File:
     fd: int
     memory: weakref.ref[mmap.mmap]
-    chunks: list[_Chunk] = field(default_factory=list)
+    # The chunks of each storage by its offset, the smallest storage first.
+    storages: dict[int, list[_Chunk]] = field(default_factory=dict)
 
 
-# In a worker, by inode.
-_files: dict[int, _File] = {}
+FileId = tuple[int, int]
+
+# In a worker.
+_files: dict[FileId, _File] = {}
 
 
-def inode_of(block: _core.StorageBlock) -> int:
-    return os.fstat(block.segment.fileno()).st_ino
+def file_id(fd: int) -> FileId:
+    status = os.fstat(fd)
+    return status.st_dev, status.st_ino
 
 
 def map_in_worker(inherited: Any, size: int) -> memoryview:
@@ -52,7 +59,7 @@ def map_in_worker(inherited: Any, size: int) -> memoryview:
     os.set_inheritable(fd, False)
     memory = mmap.mmap(fd, size, access=mmap.ACCESS_COPY)
     weakref.finalize(memory, os.close, fd).atexit = False
-    _files[os.fstat(fd).st_ino] = _File(fd, weakref.ref(memory))
+    _files[file_id(fd)] = _File(fd, weakref.ref(memory))
     return memoryview(memory)
 
 
@@ -60,51 +67,75 @@ class FirstEpoch:
     """Tells a persistent worker what the files hold to begin with."""
 
     def __init__(self, blocks: list[_core.StorageBlock]) -> None:
-        self._chunks: dict[int, list[tuple[int, int, int, int]]] = {}
-        for block in blocks:
-            data, chunks = memoryview(block), self._chunks.setdefault(inode_of(block), [])
+        self._storages: dict[FileId, dict[int, list[_Chunk]]] = {}
+        for block in sorted(blocks, key=lambda block: block.size):
+            data, chunks = memoryview(block), []
             for at in range(0, block.size, _CHUNK_BYTES):
-                chunk, start = data[at : at + _CHUNK_BYTES], block.offset + at
-                chunks.append((block.offset, start, start + len(chunk), zlib.crc32(chunk)))
+                part, start = data[at : at + _CHUNK_BYTES], block.offset + at
+                chunks.append(_Chunk(start, start + len(part), zlib.crc32(part)))
+            self._storages.setdefault(file_id(block.segment.fileno()), {})[block.offset] = chunks
 
     def apply(self) -> None:
-        for inode in self._chunks.keys() & _files.keys():
-            _files[inode].chunks = [_Chunk(*chunk) for chunk in self._chunks[inode]]
+        for key, file in _files.items():
+            # A storage that was placed for a later worker lies past the end of our mapping.
+            size = len(file.memory() or b"")
+            file.storages = {at: c for at, c in self._storages.get(key, {}).items() if at < size}
 
 
 @dataclass
 class LaterEpoch:
-    """`rewritten` has the inode and offset of each storage that torch saw the trainer write to.
+    """`rewritten` has the file and offset of each storage that torch saw the trainer write to."""
 
-    Such a write may leave the file's bytes as they were, as when it clears a worker's cache.
-    """
-
-    rewritten: set[tuple[int, int]]
+    rewritten: set[tuple[FileId, int]]
 
     def apply(self) -> None:
-        for inode, file in _files.items():
+        for key, file in _files.items():
             if (memory := file.memory()) is None:
                 continue
-            for chunk in _maybe_written(memory, file.chunks):
-                data = os.pread(file.fd, chunk.end - chunk.start, chunk.start)
-                before, chunk.checksum = chunk.checksum, zlib.crc32(data)
-                changed = chunk.checksum != before or (inode, chunk.block) in self.rewritten
-                if changed and memory[chunk.start : chunk.end] != data:
-                    memory[chunk.start : chunk.end] = data
+            own, watched = _own_pages(memory), 0
+            for offset, chunks in file.storages.items():
+                watched += len(chunks)
+                rewritten = (key, offset) in self.rewritten
+                written = []
+                if own[offset // mmap.PAGESIZE : _pages(chunks[-1].end)].any():
+                    written = [
+                        c for c in chunks if own[c.start // mmap.PAGESIZE : _pages(c.end)].any()
+                    ]
+                looked_at = chunks if rewritten or watched <= _WATCHED_CHUNKS else written
+                changed = [chunk for chunk in looked_at if _has_changed(file.fd, chunk)]
+                # A write that changed nothing in the file was meant to clear what workers wrote.
+                for chunk in changed or (written if rewritten else []):
+                    _follow_file(file.fd, memory, chunk)
 
 
-def _maybe_written(memory: mmap.mmap, chunks: list[_Chunk]) -> list[_Chunk]:
-    """The chunks with a page that has become this process's own. All, where /proc does not say."""
-    first_page = np.frombuffer(memory, np.uint8).ctypes.data // mmap.PAGESIZE
-    pages = -(-len(memory) // mmap.PAGESIZE)
+def _pages(size: int) -> int:
+    return -(-size // mmap.PAGESIZE)
+
+
+def _read(fd: int, chunk: _Chunk) -> bytes:
+    return os.pread(fd, chunk.end - chunk.start, chunk.start)
+
+
+def _has_changed(fd: int, chunk: _Chunk) -> bool:
+    before, chunk.checksum = chunk.checksum, zlib.crc32(_read(fd, chunk))
+    return chunk.checksum != before
+
+
+def _follow_file(fd: int, memory: mmap.mmap, chunk: _Chunk) -> None:
+    """Drop our own pages. A storage has whole pages, so no neighbour loses any."""
     try:
-        with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
-            entries = np.frombuffer(os.pread(pagemap.fileno(), 8 * pages, 8 * first_page), "u8")
+        memory.madvise(mmap.MADV_DONTNEED, chunk.start, chunk.end - chunk.start)
     except OSError:
-        return chunks
-    if len(entries) < pages:
-        return chunks
-    own = (entries & np.uint64(_PRESENT_OR_SWAPPED) != 0) & (entries & np.uint64(_OF_A_FILE) == 0)
-    if not own.any():
-        return []
-    return [c for c in chunks if own[c.start // mmap.PAGESIZE : -(-c.end // mmap.PAGESIZE)].any()]
+        memory[chunk.start : chunk.end] = _read(fd, chunk)
+
+
+def _own_pages(memory: mmap.mmap) -> np.ndarray[Any, Any]:
+    """For each page, whether this process has written it. All True where /proc does not say."""
+    first = np.frombuffer(memory, np.uint8).ctypes.data // mmap.PAGESIZE
+    pages = _pages(len(memory))
+    with contextlib.suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+        entries = np.frombuffer(os.pread(pagemap.fileno(), 8 * pages, 8 * first), "u8")
+        if len(entries) == pages:
+            mapped = entries & np.uint64(_PRESENT_OR_SWAPPED) != 0
+            return np.asarray(mapped & (entries & np.uint64(_OF_A_FILE) == 0))
+    return np.ones(pages, bool)
