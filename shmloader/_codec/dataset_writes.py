@@ -21,8 +21,8 @@ import numpy as np
 from shmloader import _core
 
 _CHUNK_BYTES = 64 << 10
-# So many chunks of each file, those of its smallest storages, are looked at in every epoch. A worker
-# that writes to one later can then tell its own write from an earlier one of the trainer.
+# So many chunks of each file, those of its smallest storages, are looked at in every epoch. A
+# worker that writes to one later can then tell its own write from an earlier one of the trainer.
 _WATCHED_CHUNKS = 256
 # In an entry of /proc/self/pagemap.
 _PRESENT_OR_SWAPPED, _OF_A_FILE = 3 << 62, 1 << 61
