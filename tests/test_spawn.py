@@ -126,7 +126,8 @@ def test_values_arrive_and_what_cannot_move_is_brought_up_to_date_each_epoch(tmp
 
     array = moved_away.numpy()
     moved_away.add_(9).share_memory_().zero_()
-    assert array.sum() == 9 * 4096
+    # A torch that cannot swap had shared the tensor already, so the array follows it there.
+    assert array.sum() == (9 * 4096 if hasattr(torch.UntypedStorage, "_swap_data_ptr_") else 0)
     mapped[0] = moved_away[0] = 1
     for tensor in copied:
         tensor.data[1] = 2

@@ -180,8 +180,8 @@ void check_processes_never_share_a_block() {
     std::array<std::pair<Range, std::uint64_t>, 3> held{};
     for (std::uint64_t step = 0; step < 1500; ++step) {
       auto& [block, mark] = held[random.below(held.size())];
-      const auto marks = [&](std::size_t at) {
-        return reinterpret_cast<std::uint64_t*>(mapping->data() + block.offset + at);
+      const auto marks = [&mapping, &range = block](std::size_t at) {
+        return reinterpret_cast<std::uint64_t*>(mapping->data() + range.offset + at);
       };
       for (std::size_t at = 0; at < block.size; at += granule()) CHECK(*marks(at) == mark);
       f.arena.release(block);
