@@ -2,9 +2,10 @@
 
 #include <pthread.h>
 
-#include <csignal>
 #include <tuple>
 #include <utility>
+
+#include "core/background_thread.h"
 
 namespace shmloader {
 
@@ -36,15 +37,9 @@ void Sender::post(Message message) {
 
 void Sender::State::start() {
   if (thread.joinable()) thread.join();
-  // The thread starts with every signal blocked, so that all go to the program's own threads.
-  sigset_t all, before;
-  ::sigfillset(&all);
-  ::pthread_sigmask(SIG_SETMASK, &all, &before);
-  const std::shared_ptr<void> restore(
-      nullptr, [&](void*) { ::pthread_sigmask(SIG_SETMASK, &before, nullptr); });
   busy.store(true, std::memory_order_relaxed);
   try {
-    thread = std::thread([this] { run(); });
+    thread = start_background_thread([this] { run(); });
   } catch (const std::system_error& refusal) {
     error = std::make_exception_ptr(
         HostError::from_errno("cannot start a thread (see ulimit -u)", refusal.code().value()));

@@ -8,6 +8,8 @@
 #include <string_view>
 #include <thread>
 
+#include "core/background_thread.h"
+
 namespace shmloader {
 namespace {
 
@@ -110,15 +112,8 @@ bool process_running(pid_t pid) {
 
 void start_watchdog(std::shared_ptr<const WorkerEnd> end, pid_t trainer, Doorbell probe,
                     std::function<void()> on_probe, std::vector<std::string> leftovers) {
-  // The thread starts with every signal blocked, so that all go to the worker's own threads.
-  sigset_t all, before;
-  ::sigfillset(&all);
-  ::pthread_sigmask(SIG_SETMASK, &all, &before);
-  const std::shared_ptr<void> restore(
-      nullptr, [&](void*) { ::pthread_sigmask(SIG_SETMASK, &before, nullptr); });
-
-  std::thread([end = std::move(end), trainer, probe = std::move(probe),
-               on_probe = std::move(on_probe), leftovers = std::move(leftovers)] {
+  start_background_thread([end = std::move(end), trainer, probe = std::move(probe),
+                           on_probe = std::move(on_probe), leftovers = std::move(leftovers)] {
     ::pthread_setname_np(::pthread_self(), "shmloader_watch");
     wait_for_exit(trainer, probe, on_probe);
     for (const std::string& path : leftovers) std::remove(path.c_str());
