@@ -10,7 +10,7 @@ PACKAGE_FILES := pyproject.toml CMakeLists.txt \
 INSTALL := _SHMLOADER_NEEDS_MODULE=1 $(PIP) --no-deps --no-build-isolation \
 	-Ccmake.define.SHMLOADER_WERROR=ON -Ccmake.define.SHMLOADER_DEVELOPMENT=ON
 
-.PHONY: demo test test-cpp test-python test-frameworks test-parity test-slow
+.PHONY: demo test test-cpp test-python test-frameworks test-parity test-slow test-newest test-oldest
 .PHONY: test-posix test-posix-quick test-large-pages test-windows test-aarch64 test-gvisor
 .PHONY: build-windows build-macos wheel test-memory-limit test-gpu lint format verify bench clean
 
@@ -36,6 +36,13 @@ test-parity: $(VENV)/.package
 # What `make test` and CI leave out to save time.
 test-slow: $(VENV)/.package
 	$(VENV)/bin/pytest -q -n 3 -m slow
+
+# The whole suite on the newest and the oldest versions. These need micromamba.
+test-newest: $(VENV)/.tools
+	scripts/test-version.sh 3.14 torch numpy
+
+test-oldest: $(VENV)/.tools
+	scripts/test-version.sh 3.10 'torch==2.4.*' 'numpy==1.23.*'
 
 # The back end that macOS uses, on Linux. CI runs the quick one.
 POSIX := PYTHONPATH=$(abspath build/posix/site) $(VENV)/bin/pytest -q -n 3

@@ -14,10 +14,10 @@ from collections.abc import Iterator
 import torch
 
 from benchmarks.job import Job
+from benchmarks.peers.tuning import keep_heap_warm
 from benchmarks.worker_pool import WorkerPool
 from shmloader._cli.bench.consumer import checksum, read_every_byte
 from shmloader._codec.collate import collate_into
-from shmloader._os.linux.heap import WarmHeap
 
 # Enough that no core idles at the end, and too few for the counter's lock to show.
 _CLAIMS_PER_CORE = 32
@@ -71,7 +71,7 @@ def checksums(job: Job) -> list[int]:
 
 def _prepare() -> None:
     torch.set_num_threads(1)
-    WarmHeap().keep_for(256 << 20, room=1 << 30)
+    keep_heap_warm()
     # Even a warm heap would give new pages for a request over 32 MiB.
     ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
     collate_into(None)

@@ -1,30 +1,31 @@
 #!/usr/bin/env bash
 # Builds a wheel from the sdist and runs the Python tests on it, outside the checkout.
 #
-#   scripts/test-version.sh python3.10 torch==2.4.1 numpy==1.23.5
-#   scripts/test-version.sh python3.14 torch==2.14.1
+#   scripts/test-version.sh 3.12 torch==2.9.1 numpy
 #
-# torch from PyPI brings several GB of CUDA, so each environment is kept, under build/.
+# Python comes from conda-forge. torch from PyPI brings several GB of CUDA, so each environment is
+# kept, under build/. PYTEST_ADDOPTS picks tests.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 if (($# < 2)); then
-  echo "usage: $0 PYTHON REQUIREMENT..." >&2
+  echo "usage: $0 PYTHON_VERSION REQUIREMENT..." >&2
   exit 2
 fi
-python=$1
+version=$1
 shift
 
-venv=$PWD/build/versions/$(basename "$python")-$(tr -cs '[:alnum:].\n' - <<<"$*")
+prefix=$PWD/build/versions/$version
+python=$prefix/bin/python
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-"$python" -m venv "$venv"
-"$venv/bin/pip" install --quiet build "$@"
-"$venv/bin/python" -m build --outdir "$work" . >/dev/null
-"$venv/bin/pip" uninstall --quiet --yes shmloader
-"$venv/bin/pip" install --quiet "$@" "$(echo "$work"/*.whl)[test]"
+[ -e "$python" ] || micromamba create -qy -r build/mamba -p "$prefix" -c conda-forge "python=$version"
+.venv/bin/pip install --quiet uv
+uv() { .venv/bin/uv "$@" --quiet --python "$python"; }
+_SHMLOADER_NEEDS_MODULE=1 uv build --out-dir "$work" -Ccmake.define.SHMLOADER_DEVELOPMENT=ON
+uv pip install --upgrade --reinstall-package shmloader "$@" mypy "$(echo "$work"/*.whl)[test]"
 
-cp -r tests examples verify pyproject.toml README.md docs csrc "$work"
+cp -r tests examples verify scripts cmake CMakeLists.txt pyproject.toml ./*.md docs csrc "$work"
 cd "$work"
-"$venv/bin/python" -c 'import sys, numpy, torch; print(sys.version, torch.__version__, numpy.__version__)'
-PATH=$venv/bin:$PATH pytest -q -n 2
+"$python" -c 'import sys, numpy, torch; print(sys.version, torch.__version__, numpy.__version__)'
+PATH=$prefix/bin:$PATH pytest -q -n 3

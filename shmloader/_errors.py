@@ -6,23 +6,32 @@ from typing import Any
 
 
 def warn(message: str) -> None:
-    warnings.warn(f"shmloader: {message}", RuntimeWarning, stacklevel=2)
+    """Give advice. Only a filter that names shmloader makes it an error, and -W error does not."""
+    _warn(f"shmloader: {message}", overrides=("error",))
 
 
 def announce(message: str) -> None:
-    """Warn. If the program ignores warnings wholesale, write to stderr instead."""
-    text = f"shmloader: {message}"
+    """As `warn`, for what the user must see even if the program ignores warnings wholesale."""
+    _warn(f"shmloader: {message}", overrides=("error", "ignore"))
+
+
+def _warn(text: str, overrides: tuple[str, ...]) -> None:
+    if _general_action(text) in overrides:
+        print(text, file=sys.stderr, flush=True)
+    else:
+        warnings.warn(text, RuntimeWarning, stacklevel=3)
+
+
+def _general_action(text: str) -> str | None:
+    """What the warning filters do with this text, unless the filter that decides is about us."""
     for action, pattern, category, module, _ in warnings.filters:
         if (
             issubclass(RuntimeWarning, category)
             and not module
             and (not pattern or pattern.match(text))
         ):
-            if action == "ignore" and not (pattern and "shmloader" in pattern.pattern):
-                print(text, file=sys.stderr, flush=True)
-                return
-            break
-    warnings.warn(text, RuntimeWarning, stacklevel=2)
+            return None if pattern and "shmloader" in pattern.pattern else action
+    return None
 
 
 class ShmLoaderError(RuntimeError):

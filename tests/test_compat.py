@@ -3,6 +3,7 @@
 import copyreg
 import inspect
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -184,3 +185,25 @@ def test_before_workers_start():
         undo()
     list(loader)
     assert calls == [loader]
+
+
+class ByName(shmloader.RingContext):
+    """As a torch that passes the worker loop's arguments by name."""
+
+    def Process(self, target, args):
+        return super().Process(
+            target=target, kwargs=inspect.signature(target).bind(*args).arguments
+        )
+
+
+class Stalling(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        yield 1
+        time.sleep(100)
+
+
+def test_the_loops_arguments_may_come_by_name():
+    context = ByName(sample_timeout=0.3)
+    batches = iter(DataLoader(Stalling(), num_workers=1, multiprocessing_context=context))
+    with pytest.raises(shmloader.WorkerDiedError, match=r"sample_timeout .* an iterable dataset"):
+        list(batches)

@@ -24,13 +24,6 @@ def test_a_swap_moves_every_view_and_keeps_the_storages_object():
     assert not view.untyped_storage().resizable()
 
 
-def test_version_rises_with_writes_through_a_view():
-    tensor = torch.ones(4)
-    before = private.version(tensor)
-    tensor[1:].zero_()
-    assert private.version(tensor) > before
-
-
 def test_a_weak_reference_lasts_as_long_as_any_tensor():
     tensor = torch.zeros(3)
     reference = StorageWeakRef(tensor.untyped_storage())

@@ -50,7 +50,7 @@ def test_cuda_tensors_take_torchs_own_route():
 def either_path(request, monkeypatch):
     monkeypatch.setenv(registered.SWITCH, request.param)
     with warnings.catch_warnings():
-        warnings.simplefilter("error", RuntimeWarning)  # A fallback would leave a path untested.
+        warnings.filterwarnings("error", "shmloader")  # A fallback would leave a path untested.
         yield
 
 

@@ -4,6 +4,7 @@ import functools
 import json
 import mmap
 import pickle
+import re
 import subprocess
 import sys
 import threading
@@ -154,6 +155,127 @@ def test_a_lambda_gets_changed_settings_and_its_helper_opens_its_own_connection(
     assert done.stdout == "1030 late (0, 5, 7)\n", done.stderr
 
 
+CONF = """
+import argparse, random, threading
+SCALE, MISSING, cfg = 1, object(), argparse.Namespace(scale=1)
+guarded = argparse.Namespace(scale=1, lock=threading.Lock())
+
+class Imported:
+    scale = 1
+
+def update(settings, **values):
+    vars(settings).update(values)
+
+def scaled(number, by=MISSING, settings=cfg):
+    return number * SCALE * settings.scale if by is MISSING else None
+
+class Scaler:
+    def __call__(self, number):
+        return number * Imported.scale * guarded.scale
+"""
+
+CHANGED_IN_MAIN = """
+import sys, types, shmloader, conf, numpy as np, torch
+from random import random
+from conf import Imported, Scaler, cfg, scaled, update
+
+class CFG:
+    scale = 1
+
+class Twice:
+    def __call__(self, number): return "the first"
+
+def main():
+    CFG.scale, Imported.scale, conf.SCALE, conf.guarded.scale = 2, 3, 5, 11
+    update(cfg, scale=7)
+    made = type("Made", (), {"__call__": lambda self, number: number + CFG.scale})
+    setattr(sys.modules[__name__], "Made", made)
+    scaler, key = Scaler(), "SCALE"
+    functions = [
+        lambda n: n * CFG.scale,
+        lambda n: n * Imported.scale,
+        lambda n: n * conf.SCALE,
+        lambda n: n * cfg.scale,
+        lambda n: scaled(n),
+        lambda n: scaler(n),
+        lambda n: n * getattr(conf, key),
+        lambda n: (random(), np.random.rand(), print(end="", file=sys.stderr)),
+        made(),
+        Twice(),
+    ]
+    for function in functions:
+        for method in ("fork", "forkserver"):
+            torch.manual_seed(0)
+            loader = shmloader.make_loader(
+                [1, 1], None, num_workers=2, collate_fn=function, multiprocessing_context=method
+            )
+            print(list(loader))
+
+if __name__ == "__main__":
+    class Twice:
+        def __call__(self, number): return "the second"
+    main()
+"""
+
+
+def run_script(text, folder):
+    (folder / "conf.py").write_text(CONF)
+    (path := folder / "train.py").write_text(text)
+    return subprocess.run([sys.executable, path], env=environment(), capture_output=True, text=True)
+
+
+def test_a_function_that_goes_by_value_sees_what_it_would_under_fork(tmp_path):
+    done = run_script(CHANGED_IN_MAIN, tmp_path)
+    lines = done.stdout.splitlines()
+    assert lines[:14:2] == [str([it] * 2) for it in (2, 3, 5, 7, 35, 33, 5)], done.stderr
+    assert len(lines) == 20 and lines[1::2] == lines[::2], done.stderr
+
+
+CANNOT_BE_SENT = """
+import sqlite3, shmloader, conf
+DB = sqlite3.connect(":memory:")
+
+if __name__ == "__main__":
+    conf.DB = DB
+    class Late:
+        def __call__(self, batch): return DB
+    for function in (lambda batch: DB, lambda batch: conf.DB, Late()):
+        try:
+            iter(shmloader.make_loader(
+                [1], num_workers=1, collate_fn=function, multiprocessing_context="spawn"
+            ))
+        except shmloader.SerializationError as error:
+            print(error)
+"""
+
+
+def test_iter_names_a_global_that_cannot_be_sent(tmp_path):
+    done = run_script(CANNOT_BE_SENT, tmp_path)
+    assert re.findall(r"uses the global (\S+),", done.stdout) == ["DB", "conf.DB", "DB"], (
+        done.stderr
+    )
+
+
+BY_NAME = """
+import os, sqlite3, shmloader
+DB = sqlite3.connect(":memory:")
+os.write(1, b"imported\\n")
+
+def collate(batch):
+    return DB.execute("select 7").fetchone()[0]
+
+if __name__ == "__main__":
+    print(*shmloader.make_loader(
+        [1], num_workers=1, collate_fn=collate, multiprocessing_context="spawn"
+    ))
+"""
+
+
+def test_a_name_that_the_worker_has_goes_by_name_and_starts_it_once(tmp_path):
+    done = run_script(BY_NAME, tmp_path)
+    assert done.stdout.split() == ["imported", "imported", "7"], done.stderr
+
+
 class Reading(Dataset):
     def __init__(self, label_db=None):
         self.reader = SimpleNamespace(path="labels", label_db=label_db)
@@ -200,7 +322,8 @@ def memory_under(array):
 
 
 @pytest.mark.needs("/proc")
-def test_a_read_only_memmap_goes_as_its_file(tmp_path):
+def test_a_large_read_only_memmap_goes_as_its_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("shmloader._codec.dataset.mapped_arrays._LEAST_BYTES", MiB)
     values = np.arange(MiB, dtype=np.float32).reshape(-1, 256)
     for name in ("kept", "renamed", "replaced", "writable"):
         np.save(tmp_path / name, values)
@@ -210,7 +333,7 @@ def test_a_read_only_memmap_goes_as_its_file(tmp_path):
     (tmp_path / "renamed.npy").rename(tmp_path / "new name")
     (tmp_path / "replaced.npy").unlink()
     np.save(tmp_path / "replaced", -values)
-    mapped = [whole, whole[3:100:7, 5], np.asarray(whole).T, later, renamed]
+    mapped = [whole, whole[3::2, 5:], np.asarray(whole).T, later, renamed]
     arrays = [*mapped, whole[:, ::-1], replaced, np.load(tmp_path / "writable.npy", mmap_mode="r+")]
 
     def load(index):

@@ -8,7 +8,7 @@ import torch
 from support import hosts
 from support.fresh import environment
 
-from shmloader._cli.doctor import _run, render
+from shmloader._cli.doctor import _run, _try, render
 
 
 def doctor(*wrapper, flags=("--json",), **env):
@@ -24,7 +24,7 @@ def test_a_healthy_host():
         assert text in done.stdout
     paths = dict(re.findall(r"(?m)^  (\w+) +(on|off)\b", done.stdout))
     assert paths.pop("dlpack_exchange") == ("on" if torch.__version__ >= "2.10" else "off")
-    assert list(paths.values()) == ["on"] * 6, done.stdout
+    assert list(paths.values()) == ["on"] * 5, done.stdout
     assert "  stock  works\n  ring   works\n\nNext: start your job with" in done.stdout
 
 
@@ -35,7 +35,7 @@ def test_a_host_where_only_the_ring_works():
     )
     report = json.loads(done.stdout)
     off = {name for name, path in report["fast_paths"].items() if "HOOKS" in (path["reason"] or "")}
-    assert off == {"torch_allocator_hook", "numpy_allocator_hook", "malloc_tuning"}
+    assert off == {"torch_allocator_hook", "numpy_allocator_hook"}
     assert done.returncode == 0
     assert (report["dev_shm"]["size_bytes"], report["dev_shm"]["writable"]) == (64 << 20, False)
     assert report["limits"]["open_files"] == 300
@@ -47,9 +47,26 @@ def test_a_host_where_only_the_ring_works():
 
 def test_a_slow_import_of_torch_is_no_hang(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("import time; time.sleep(1.5)")
-    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{environment()['PYTHONPATH']}")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "shmloader/_cli").mkdir(parents=True)
+    (tmp_path / "shmloader/__init__.py").touch()
+    (tmp_path / "shmloader/_cli/quick.py").write_text("main = bool")
     monkeypatch.setattr("shmloader._cli.doctor._TRIAL_SECONDS", 1)
-    assert _run("run") == (["torch is imported"], 0)
+    assert _run("quick") == (["torch is imported"], 0)
+
+
+@pytest.mark.parametrize(
+    ("change", "works"),
+    [
+        ("import multiprocessing; multiprocessing.set_start_method('forkserver', True)", True),
+        ("import torch; torch.full = None", None),
+    ],
+)
+def test_a_fault_of_the_trial_is_not_blamed_on_stock(change, works, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(change)
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{environment()['PYTHONPATH']}")
+    assert _try("stock")["works"] is works
 
 
 def test_a_host_where_the_ring_does_not_work():
@@ -64,5 +81,5 @@ def test_a_host_where_the_ring_does_not_work():
 def test_a_ring_that_is_turned_off():
     done = doctor(flags=(), SHMLOADER_TRANSPORT="stock")
     assert done.returncode == 1
-    assert done.stdout.count("off: SHMLOADER_TRANSPORT=stock") == 7
+    assert done.stdout.count("off: SHMLOADER_TRANSPORT=stock") == 6
     assert done.stdout.count("SHMLOADER_TRANSPORT=stock turns it off\n\nNext: unset") == 1

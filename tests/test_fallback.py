@@ -62,8 +62,12 @@ assert len(shmloader.make_loader(items, num_workers=1, transport="stock", max_re
 RENAME_AN_ATTRIBUTE = """
 for function in vars(dataloader._MultiProcessingDataLoaderIter).values():
     if code := getattr(function, "__code__", None):
-        names = tuple(name.replace("_worker_pids_set", "_pids_set") for name in code.co_names)
+        names = tuple("_renamed" if name == "{}" else name for name in code.co_names)
         function.__code__ = code.replace(co_names=names)
+"""
+RENAME_A_PARAMETER = """
+code = (loop := torch.utils.data._utils.worker._worker_loop).__code__
+loop.__code__ = code.replace(co_varnames=("kind", *code.co_varnames[1:]))
 """
 FAIL_THE_TRIAL = """
 from shmloader import _core, _native, SegmentError
@@ -105,11 +109,18 @@ def python(package, *args, **env):
         (remove_module, "", "without its compiled module, as we had no tools"),
         (lambda it: next(it.glob("_core*.so")).write_text("?"), "", "cannot be loaded: .*_core"),
         (None, "del torch._C._len_torch_dispatch_stack", "lacks torch._C._len_torch_dispatch"),
-        (None, RENAME_AN_ATTRIBUTE, "lacks _MultiProcessingDataLoaderIter._worker_pids_set"),
+        *(
+            (None, RENAME_AN_ATTRIBUTE.format(name), f"lacks _MultiProcessingDataLoaderIter.{name}")
+            for name in ("_worker_pids_set", "_data_queue", "_rcvd_idx", "_workers")
+        ),
+        (None, RENAME_A_PARAMETER, "lacks the worker loop's parameter dataset_kind"),
         (None, FAIL_THE_TRIAL, "a trial .* failed: shm_open: Operation not permitted"),
         (None, NO_GIL, "needs the GIL, which PYTHON_GIL=0"),
     ],
-    ids=["missing", "unloadable", "torch's module", "torch's iterator", "trial", "no GIL"],
+    ids=[
+        *("missing", "unloadable", "torch's module", "pids", "queue", "index", "workers"),
+        *("torch's loop", "trial", "no GIL"),
+    ],
 )
 def test_every_entry_point_gives_stock_with_one_warning(package, damage, code, reason):
     if damage:

@@ -9,12 +9,13 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from support import hosts
 from support.data import Items, MiB
 from support.fresh import run_fresh
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from shmloader import SharedList, WorkerDiedError, make_loader
-from shmloader._trainer.dataset_size import likely_causes
+from shmloader._trainer.dataset_size import why_copied
 
 
 class Annotated(Dataset):
@@ -52,7 +53,7 @@ def test_a_list_that_is_being_copied_is_named_once():
     [message] = run_fresh(read_annotations, list)
     assert "worker 0's private memory keeps growing: by " in message
     assert "Its largest attribute is dataset.records, with about 1" in message
-    assert "shmloader.SharedList" in message and "leak" in message
+    assert "shmloader.SharedList" in message
 
 
 @pytest.mark.needs("/proc")
@@ -78,18 +79,33 @@ def test_reading_a_file_that_was_just_written_is_not_growth(tmp_path):
     assert warnings_of(make_loader(dataset, num_workers=1)) == []
 
 
-@pytest.mark.needs("/proc")
-def test_a_leak_is_reported_and_so_is_its_part_in_a_kill():
+def leaking(until):
     kept = []
 
     def leak(index):
         kept.append(np.ones(2 * MiB, np.uint8))
         time.sleep(0.01)
-        return index if index < 120 else os.kill(os.getpid(), signal.SIGKILL)
+        return index if index < until else os.kill(os.getpid(), signal.SIGKILL)
 
-    killed = pytest.raises(WorkerDiedError, match=r"(?s)SIGKILL.*keeps growing: by .* leak")
-    with pytest.warns(RuntimeWarning, match="likely cause is a leak"), killed:
-        list(make_loader(Items(leak, 200), num_workers=1))
+    return make_loader(Items(leak, 120), num_workers=1)
+
+
+def warnings_of_a_leak():
+    return warnings_of(leaking(until=120))
+
+
+@pytest.mark.needs("/proc")
+def test_a_cache_is_reported_only_near_the_memory_limit(tmp_path):
+    assert warnings_of_a_leak() == []
+    wrapper = hosts.with_memory_limit(tmp_path, 1000 * MiB, 930 * MiB)
+    [message] = run_fresh(warnings_of_a_leak, wrapper=wrapper)
+    assert "keeps growing" in message and "likely cause is a leak" in message
+
+
+@pytest.mark.needs("/proc")
+def test_a_kill_is_reported_with_the_growth_before_it():
+    with pytest.raises(WorkerDiedError, match=r"(?s)SIGKILL.*keeps growing: by .* leak"):
+        list(leaking(until=110))
 
 
 def test_one_large_load_and_large_temporaries_are_not_growth():
@@ -106,4 +122,4 @@ def test_one_large_load_and_large_temporaries_are_not_growth():
 
 def test_the_path_leads_through_wrappers():
     dataset = Subset(ConcatDataset([Annotated(list, 10), Annotated(list, 5000)]), [0])
-    assert "is dataset.dataset.datasets[1].records, with" in likely_causes(dataset, True)
+    assert "is dataset.dataset.datasets[1].records, with" in why_copied(dataset)

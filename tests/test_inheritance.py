@@ -1,6 +1,7 @@
 """What a forked worker inherits from the trainer, and must not suffer from."""
 
 import contextlib
+import ctypes
 import fcntl
 import gc
 import os
@@ -10,6 +11,7 @@ import threading
 import time
 import warnings
 import weakref
+import zipfile
 
 import pytest
 from support.data import Items
@@ -46,13 +48,58 @@ def test_workers_do_not_move_each_others_offset(records, is_deleted, tmp_path):
         assert file.tell() == os.lseek(file.fileno(), 0, os.SEEK_CUR) == 0
 
 
+@contextlib.contextmanager
+def seek_in_a_zip(path):
+    with zipfile.ZipFile(path.with_suffix(".zip"), "w") as archive:
+        for index in range(200):
+            archive.writestr(str(index), bytes([index]) * RECORD)
+    with zipfile.ZipFile(path.with_suffix(".zip")) as archive:
+        yield lambda index: archive.read(str(index))
+
+
+@contextlib.contextmanager
+def seek_after_reading_it_all(path):
+    """Each sample begins with a seek to 0, which the first one makes from the end of the file."""
+    with open(path, "rb") as file:
+        file.read()
+        yield lambda index: (file.seek(0), file.read(9), file.seek(index * RECORD), file.read(99))[
+            3
+        ]
+
+
+@contextlib.contextmanager
+def seek_in_text(path):
+    path.write_text("".join(chr(65 + index % 26) * 9 + f"{index:03}\n" for index in range(200)))
+    with open(path) as file:
+        file.readline()
+        yield lambda index: bytes([(file.seek(13 * index), int(file.readline()[9:]))[1]])
+
+
+@contextlib.contextmanager
+def seek_a_descriptor(path, seek=None):
+    with open(path, "rb", buffering=0) as file:
+
+        def read(index):
+            (seek or os.lseek)(file.fileno(), index * RECORD, os.SEEK_SET)
+            time.sleep(0.0002)
+            return os.read(file.fileno(), RECORD)
+
+        os.set_inheritable(file.fileno(), bool(seek))  # As a C library leaves it.
+        yield read
+
+
+def seek_in_c(path):
+    return seek_a_descriptor(path, ctypes.CDLL(None).lseek)
+
+
+@pytest.mark.parametrize(
+    "reader", [seek_in_a_zip, seek_after_reading_it_all, seek_in_text, seek_a_descriptor, seek_in_c]
+)
 @pytest.mark.needs("/proc")
-def test_a_worker_begins_at_the_offset_of_the_fork(records):
-    with open(records, "rb", buffering=0) as file:
-        file.seek(5 * RECORD)
-        batches = iter(make_loader(Items(lambda _: file.read(1)[0], 2), num_workers=2))
-        file.seek(0)
-        assert list(batches) == [5, 5]
+def test_each_way_to_seek_gives_a_worker_its_own_offset(reader, records):
+    with reader(records) as read:
+        loader = make_loader(Items(lambda index: set(read(index)), 200), None, num_workers=4)
+        assert [*loader, *loader] == [{index} for index in range(200)] * 2
 
 
 def test_locked_and_writable_files_and_a_streams_are_left_alone(records):
@@ -76,19 +123,19 @@ class Cycle:
 
 
 @pytest.mark.parametrize("turn_off", [gc.disable, lambda: gc.set_threshold(0)])
-def test_a_worker_collects_its_own_garbage_and_not_the_trainers(turn_off):
+@pytest.mark.needs("a count of private memory")
+def test_a_worker_collects_its_own_garbage_once_it_piles_up_and_never_the_trainers(turn_off):
     def load(index):
-        first = weakref.ref(Cycle())
-        kept = [Cycle() for _ in range(20_000)]
-        was_collected = first() is None
-        gc.collect()
-        return was_collected, len(kept)
+        cycles.append(weakref.ref(Cycle(b"x" * (4 << 20))))
+        time.sleep(0.01)
+        return gc.isenabled() and gc.get_threshold()[0] > 0, cycles[0]() is None
 
-    thresholds = gc.get_threshold()
+    thresholds, cycles = gc.get_threshold(), []
     try:
         turn_off()
         folder = Cycle(tempfile.TemporaryDirectory()).held.name
-        assert list(make_loader(Items(load, 1), None, num_workers=1)) == [[True, 20_000]]
+        seen = list(make_loader(Items(load, 40), None, num_workers=1))
+        assert (seen[8], seen[-1]) == ([False, False], [True, True])
         assert os.path.exists(folder)
     finally:
         gc.enable()
@@ -127,7 +174,7 @@ def test_a_worker_that_waits_for_a_lock_of_the_trainers_is_reported_and_a_sleepe
     with lock:
         batches = iter(make_loader(Items(take_the_lock, 2), num_workers=2, timeout=60))
     with warnings.catch_warnings(), pytest.raises(RuntimeWarning) as raised:
-        warnings.simplefilter("error", RuntimeWarning)
+        warnings.filterwarnings("error", "shmloader")
         next(batches)
     for worker in batches._workers:
         worker.kill()

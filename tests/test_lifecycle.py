@@ -268,9 +268,32 @@ def seconds_to_drop(loader, phase):
     return time.monotonic() - start
 
 
-def test_stuck_workers_share_one_grace_period():
-    loader = make_loader(Items(lambda _: time.sleep(100), 10), num_workers=4)
-    assert 4.9 < seconds_to_drop(loader, _core.Phase.LOADING) < 7
+def test_a_worker_that_outlasts_sigterm_is_killed_and_the_user_is_told(tmp_path, monkeypatch):
+    def load(index):
+        signal.signal(signal.SIGTERM, lambda *_: (tmp_path / "terminated").touch())
+        (tmp_path / "loading").touch()
+        time.sleep(100)
+
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1)
+    batches = iter(make_loader(Items(load, 1), num_workers=1))
+    [worker] = batches._workers
+    wait_for((tmp_path / "loading").exists)
+    with pytest.warns(RuntimeWarning, match="worker 0 .* was killed"):
+        del batches
+    assert worker.exitcode == -signal.SIGKILL and (tmp_path / "terminated").exists()
+
+
+def test_sigterm_ends_a_stuck_worker_although_the_trainer_has_a_handler(monkeypatch):
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1)
+    previous = signal.signal(signal.SIGTERM, lambda *_: None)
+    try:
+        batches = iter(make_loader(Items(never_returns, 1), num_workers=1))
+        [worker] = batches._workers
+        wait_for(lambda: worker.handle.endpoint.status().phase is _core.Phase.LOADING)
+        del batches
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert worker.exitcode == 0
 
 
 def test_workers_that_wait_on_the_ring_leave_at_once():

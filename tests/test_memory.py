@@ -251,9 +251,8 @@ def page_faults_per_batch():
     return (faults() - before) / 20
 
 
-def test_a_worker_keeps_its_heap_warm_unless_the_user_tuned_malloc():
+def test_a_worker_reuses_the_memory_of_its_samples():
     assert run_fresh(page_faults_per_batch) < 500
-    assert run_fresh(page_faults_per_batch, env={"MALLOC_MMAP_THRESHOLD_": "65536"}) > 2000
 
 
 def test_nothing_is_left_open_after_an_epoch():

@@ -13,7 +13,6 @@ import torch
 from support import hosts
 from support.data import MiB, assert_same
 from support.fresh import environment, run_fresh
-from support.lacks import lacks
 from support.remote import Asker, Remote
 
 from shmloader import make_loader
@@ -58,7 +57,6 @@ def check_writes_are_seen_everywhere(method):
     }
     counter = multiprocessing.get_context(method).Value("i", 0)
     dataset = Remote(model=model, scratch=scratch, alias=scratch[10:], live=live, counter=counter)
-    dataset.cache = torch.zeros(MiB)
     ask = Asker(dataset, method)
     assert_same(ask.each("live"), [live] * 2)
 
@@ -67,25 +65,10 @@ def check_writes_are_seen_everywhere(method):
     dense = [tensor._values() if tensor.is_sparse else tensor for tensor in live.values()]
     assert_same(ask.after(lambda: [tensor.add_(3) for tensor in dense], "live"), live)
 
-    can_swap = callable(getattr(torch.UntypedStorage, "_swap_data_ptr_", None))
-    if can_swap and not lacks("copy-on-write segments"):
-        # A worker's writes stay its own, so workers cannot spoil each other's scratch tensor.
-        write = "scratch[10].add_(5), setattr(counter, 'value', 8)"
-        ask.first(write)
-        assert (scratch[10], counter.value, ask.each("int(alias[0])")) == (0, 8, [5, 0])
-        assert_same(ask.after(lambda: [tensor.add_(3) for tensor in dense], "live"), live)
-        # The trainer's writes still reach that page, whether or not they change its own bytes.
-        scratch.zero_()
-        assert ask.each("int(alias[0])") == [0, 0]
-        ask.first(write)
-        scratch.data.fill_(7)
-        assert ask.each("int(alias[0])") == [7, 7]
-        # An earlier write of the trainer undoes nothing, nor does one to another part of a tensor.
-        scratch.data.fill_(1)
-        ask.first("0")
-        ask.first(f"{write}, cache[-1].fill_(3)")
-        dataset.cache[0] = 2
-        assert ask.first("int(alias[0]), int(cache[0]), int(cache[-1])") == (6, 2, 3)
+    ask.first("scratch[10].add_(5), setattr(counter, 'value', 8)")
+    assert (scratch[10], counter.value, ask.each("int(alias[0])")) == (5, 8, [5, 5])
+    scratch.data.zero_()
+    assert ask.each("int(alias[0])") == [0, 0]
     assert not other_split.any()
     return True
 
@@ -102,7 +85,7 @@ def without_the_swap(check, *args):
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_every_write_of_the_trainer_reaches_the_workers(method):
+def test_every_write_reaches_the_trainer_and_the_workers(method):
     check_writes_are_seen_everywhere(method)
 
 

@@ -67,12 +67,20 @@ def test_a_stall_is_heard_when_all_warnings_are_ignored(ignored, times, capsys):
     assert len(caught) == (ignored == "another")
 
 
+def test_a_stall_is_heard_and_not_raised_when_all_warnings_are_errors(capsys):
+    loader = make_loader(Items(lambda _: time.sleep(0.5) or 1, 1), num_workers=1, stall_warning=0.1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert list(loader) == [1]
+    assert "no batch has come" in capsys.readouterr().err
+
+
 def test_none_turns_the_warning_off():
     loader = make_loader(
         Items(lambda _: time.sleep(0.5) or 1, 1), num_workers=1, stall_warning=None
     )
     with warnings.catch_warnings():
-        warnings.simplefilter("error", RuntimeWarning)
+        warnings.filterwarnings("error", "shmloader")
         assert list(loader) == [1]
 
 
@@ -109,7 +117,7 @@ def test_a_stopped_worker_is_said_to_be_and_the_epoch_survives_the_timeout():
 def suspended_while_waiting(pin, limit):
     if pin:
         pretend_accelerator()
-    warnings.filterwarnings("error", category=RuntimeWarning)
+    warnings.filterwarnings("error", "shmloader")
     resumed = multiprocessing.RawValue("b")
     signal.signal(signal.SIGCONT, lambda *_: setattr(resumed, "value", 1))
 

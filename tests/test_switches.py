@@ -1,6 +1,5 @@
 """SHMLOADER_TRANSPORT and SHMLOADER_HOOKS."""
 
-import ctypes
 import subprocess
 import sys
 
@@ -125,13 +124,6 @@ def new_array(_):
     return np.ones(MiB)
 
 
-def freed_heap_is_kept(_):
-    """glibc gives a first request of this size pages of its own, which start with its header."""
-    malloc = ctypes.CDLL(None).malloc
-    malloc.restype = ctypes.c_void_p
-    return not ctypes.c_size_t.from_address(malloc(31 * MiB) - 8).value & 2
-
-
 def effects_of_hooks(method):
     def loader(collate):
         return make_loader(range(4), num_workers=1, collate_fn=collate, **options)
@@ -139,10 +131,10 @@ def effects_of_hooks(method):
     options = {"multiprocessing_context": method}
     loaders = [loader(new_tensor), loader(new_array)]
     assert all(batch.sum() == MiB for each in loaders for batch in each)
-    return *(shmloader.stats(each).zero_copy for each in loaders), *set(loader(freed_heap_is_kept))
+    return tuple(shmloader.stats(each).zero_copy for each in loaders)
 
 
-@pytest.mark.parametrize(("value", "effects"), [("", (3, 3, True)), ("0", (0, 0, False))])
+@pytest.mark.parametrize(("value", "effects"), [("", (3, 3)), ("0", (0, 0))])
 @pytest.mark.needs("allocator hooks")
-def test_hooks_0_leaves_the_allocators_and_malloc_alone(value, effects):
+def test_hooks_0_leaves_the_allocators_alone(value, effects):
     assert run_fresh(effects_of_hooks, "fork", env={"SHMLOADER_HOOKS": value}) == effects

@@ -393,3 +393,14 @@ def end_of_a_replaced_stream():
 
 def test_the_template_lets_go_of_a_stream_that_the_trainer_has_closed():
     assert run_fresh(end_of_a_replaced_stream) == b""
+
+
+def with_a_module_that_hides_one_of_pythons(folder):
+    sys.path.insert(0, str(folder))
+    return template_of() != os.getpid()
+
+
+def test_a_types_module_on_the_programs_path_does_no_harm(tmp_path):
+    (tmp_path / "types.py").write_text("Label = int")
+    with Fresh(with_a_module_that_hides_one_of_pythons, tmp_path) as job:
+        assert job.result() and job.output == ""

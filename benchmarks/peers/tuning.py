@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import copyreg
+import ctypes
 from typing import Any
 
 import torch
 
 from benchmarks.job import Job
-from shmloader._os.linux.heap import WarmHeap
 
 _RUN_AHEAD_BYTES = 2 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def depth(job: Job, least: int, most: int) -> int:
@@ -18,10 +19,16 @@ def depth(job: Job, least: int, most: int) -> int:
     return max(least, min(most, _RUN_AHEAD_BYTES // job.batch_bytes))
 
 
+def keep_heap_warm() -> None:
+    """Keep glibc from giving back the memory of each batch's samples."""
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 320 << 20)
+
+
 def prepare_worker() -> None:
     torch.set_num_threads(1)
-    # A ring worker does this for itself. It is no part of a transport, so the peers get it too.
-    WarmHeap().keep_for(256 << 20, room=1 << 30)
+    # A ring worker reuses that memory too. That is no part of a transport, so peers get it.
+    keep_heap_warm()
     # A tensor's own pickle goes through torch.save, at many times the cost of an array's.
     copyreg.pickle(torch.Tensor, _as_array)
 

@@ -2,6 +2,8 @@
 // every batch that was live at the fork. Both classes are thread-safe.
 #pragma once
 
+#include <functional>
+
 #include "os/fork.h"
 #include "os/shared_memory.h"
 

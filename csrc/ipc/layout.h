@@ -57,12 +57,14 @@ struct Status {
   std::atomic<std::uint32_t> phase;
   std::atomic<std::uint32_t> interrupts;  // How many SIGINTs the worker has survived.
   std::atomic<std::uint64_t> tasks_taken;
+  std::atomic<std::uint64_t> results_posted;
   std::atomic<SampleMark> sample;
   std::atomic<SampleMark> timed_out;    // The sample for which the worker has killed itself.
   std::atomic<std::uint32_t> activity;  // As the worker has told the arena's Demand.
   std::array<std::atomic<std::uint64_t>, kPhases> nanoseconds;
   std::atomic<std::uint64_t> private_bytes;
   std::atomic<std::uint64_t> grown_bytes;      // How much of that is growth, if it keeps growing.
+  std::atomic<std::uint64_t> copied_bytes;     // How much of that is copies of inherited pages.
   std::atomic<std::uint64_t> delay_ms;         // How long the current task has waited for memory.
   std::atomic<std::uint32_t> shortage_length;  // Stored once, after `shortage`.
   std::array<char, 400> shortage;  // A text that says which lack of memory slowed the worker down.
@@ -73,6 +75,7 @@ struct Header {
   RingControl tasks;
   RingControl results;
   alignas(kLine) std::atomic<std::uint32_t> commands;
+  WakeWord probes;              // How many times the trainer has asked for the worker's stacks.
   std::uint64_t segment_bytes;  // How much is committed. Stored before the worker starts.
   // Set by a worker that has ended its work in good order: see WorkerEndpoint::sign_off().
   std::atomic<std::uint32_t> signed_off;
@@ -97,8 +100,15 @@ class Control {
   }
 
   Header& header() const { return *reinterpret_cast<Header*>(mapping_->data()); }
+  std::size_t size() const { return mapping_->size(); }
   std::span<std::byte> task_ring() const { return rings().first(task_bytes()); }
   std::span<std::byte> result_ring() const { return rings().subspan(task_bytes()); }
+
+  // Gives back the pages of the rings. The header stays.
+  void discard_rings() const {
+    const std::size_t first = whole_pages(sizeof(Header));
+    if (first < mapping_->size()) mapping_->discard({first, mapping_->size() - first});
+  }
 
   // Release: pairs with WorkerEndpoint::commanded. We always ring, so no wake-up can be lost.
   void command(Command command, const Doorbell& worker) const {

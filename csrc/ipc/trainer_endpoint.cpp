@@ -5,13 +5,13 @@ namespace shmloader {
 TrainerEndpoint::TrainerEndpoint(Segment segment, std::shared_ptr<TrainerArena> arena,
                                  std::shared_ptr<Doorbell> own_bell, Doorbell worker_bell)
     : segment_(std::move(segment)),
-      control_(segment_, segment_.capacity()),
+      control_(*segment_, segment_->capacity()),
       own_bell_(std::move(own_bell)),
       worker_bell_(std::move(worker_bell)),
       tasks_({header().tasks, control_.task_ring(), worker_bell_}, *own_bell_),
       results_({header().results, control_.result_ring()}),
       arena_(std::move(arena)) {
-  header().segment_bytes = segment_.capacity();
+  header().segment_bytes = control_.size();
 }
 
 TrainerEndpoint::~TrainerEndpoint() {
@@ -19,8 +19,7 @@ TrainerEndpoint::~TrainerEndpoint() {
   command(kStop);
   arena_->note_worker_left(worker_exited_ && header().signed_off.load(std::memory_order_acquire));
   // A forked child may keep the segment open, so discard the rings. The header must keep kStop.
-  const std::size_t rings = whole_pages(sizeof(Header));
-  if (rings < segment_.capacity()) segment_.discard({rings, segment_.capacity() - rings});
+  control_.discard_rings();
 }
 
 void TrainerEndpoint::post(Bytes task) {
@@ -36,7 +35,9 @@ void TrainerEndpoint::post(Bytes task) {
 std::optional<Message> TrainerEndpoint::poll() {
   tasks_.check();
   std::optional<Message> message = results_.poll();
-  if (message) arena_->attach(*message, claims_ ? &*claims_ : nullptr);
+  if (!message) return message;
+  ++results_taken_;
+  arena_->attach(*message, claims_ ? &*claims_ : nullptr);
   return message;
 }
 
@@ -65,7 +66,10 @@ WorkerStatus TrainerEndpoint::status() const {
   status.delay_ms = shared.delay_ms.load(std::memory_order_relaxed);
   status.private_bytes = shared.private_bytes.load(std::memory_order_relaxed);
   status.grown_bytes = shared.grown_bytes.load(std::memory_order_relaxed);
-  status.control_bytes = segment_.capacity();
+  status.copied_bytes = shared.copied_bytes.load(std::memory_order_relaxed);
+  status.control_bytes = control_.size();
+  status.tasks_waiting = tasks_posted_ - shared.tasks_taken.load(std::memory_order_relaxed);
+  status.results_waiting = shared.results_posted.load(std::memory_order_relaxed) - results_taken_;
   status.arena_peak_used = arena_->arena().peak_used();
   status.arena_peak_bytes = arena_->arena().peak_committed();
   return status;

@@ -20,7 +20,10 @@ struct WorkerStatus {
   std::uint64_t delay_ms = 0;
   std::uint64_t private_bytes = 0;
   std::uint64_t grown_bytes = 0;
+  std::uint64_t copied_bytes = 0;
   std::uint64_t control_bytes = 0;
+  std::uint64_t tasks_waiting = 0;  // Posted, and not yet taken.
+  std::uint64_t results_waiting = 0;
   // Peaks for the whole arena, which all of an iterator's workers share.
   std::uint64_t arena_peak_used = 0;
   std::uint64_t arena_peak_bytes = 0;
@@ -37,11 +40,19 @@ class TrainerEndpoint : public Owner {
   const std::shared_ptr<TrainerArena>& arena() const { return arena_; }
   // What a WorkerEndpoint needs: the segment, the worker's doorbell and the trainer's doorbell.
   std::tuple<NativeHandle, Doorbell::Handles, Doorbell::Handles> handles() const {
-    return {segment_.handle(), worker_bell_.handles(), own_bell_->handles()};
+    return {segment_.value().handle(), worker_bell_.handles(), own_bell_->handles()};
   }
+  // Call once the worker has those. It frees the segment's handle.
+  void note_start() { segment_.reset(); }
 
   void post(Bytes task);
   void command(Command command) const { control_.command(command, worker_bell_); }
+
+  // Asks for the worker's stacks.
+  void probe() const {
+    header().probes.value.fetch_add(1, std::memory_order_seq_cst);
+    wake_word(header().probes);
+  }
 
   // Returns a whole result, with the bytes of every part, or nothing.
   std::optional<Message> poll();
@@ -71,7 +82,7 @@ class TrainerEndpoint : public Owner {
  private:
   Header& header() const { return control_.header(); }
 
-  Segment segment_;
+  std::optional<Segment> segment_;
   Control control_;
   std::shared_ptr<Doorbell> own_bell_;
   Doorbell worker_bell_;
@@ -80,6 +91,7 @@ class TrainerEndpoint : public Owner {
 
   std::deque<Bytes> recent_tasks_;  // The worker's current task and later ones, for diagnostics.
   std::uint64_t tasks_posted_ = 0;
+  std::uint64_t results_taken_ = 0;
 
   std::shared_ptr<TrainerArena> arena_;
   std::optional<Claims> claims_;

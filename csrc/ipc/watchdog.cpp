@@ -34,10 +34,9 @@ bool survive(JobSignal signal) {
 }  // namespace
 
 void start_watchdog(std::shared_ptr<const WorkerEndpoint> endpoint, ProcessId trainer,
-                    const Doorbell::Handles& probe, std::function<void()> on_probe,
                     std::vector<std::string> leftovers) {
-  start_background_thread("shmloader_watch", [=, bell = std::make_shared<Doorbell>(probe)] {
-    wait_for_exit(trainer, *bell, on_probe);
+  start_background_thread("shmloader_watch", [=] {
+    wait_for_exit(trainer);
     for (const std::string& path : leftovers) std::remove(path.c_str());
     endpoint->stop();
     std::this_thread::sleep_for(std::chrono::milliseconds(500));
@@ -45,9 +44,20 @@ void start_watchdog(std::shared_ptr<const WorkerEndpoint> endpoint, ProcessId tr
   }).detach();
 }
 
+void answer_probes(std::shared_ptr<const WorkerEndpoint> endpoint, std::function<void()> answer) {
+  start_background_thread("shmloader_probe", [=] {
+    WakeWord& probes = endpoint->probes();
+    for (std::uint32_t answered = 0;;) {
+      wait_on_word(probes, answered);
+      const std::uint32_t asked = probes.value.load(std::memory_order_relaxed);
+      if (std::exchange(answered, asked) != asked) answer();
+    }
+  }).detach();
+}
+
 void end_with(ProcessId parent) {
-  start_background_thread("shmloader_watch", [parent, never_rung = std::make_shared<Doorbell>()] {
-    wait_for_exit(parent, *never_rung, [] {});
+  start_background_thread("shmloader_watch", [parent] {
+    wait_for_exit(parent);
     kill_this_process();
   }).detach();
 }

@@ -22,7 +22,10 @@ class WorkerEndpoint final : public BlockAllocator, public Owner {
     return leases_->find(bytes);
   }
 
-  void post(Message result) { results_.post(std::move(result)); }
+  void post(Message result) {
+    status().results_posted.fetch_add(1, std::memory_order_relaxed);
+    results_.post(std::move(result));
+  }
   // Tells the other workers what size of batch to expect.
   void note_batch(std::size_t bytes);
 
@@ -68,6 +71,7 @@ class WorkerEndpoint final : public BlockAllocator, public Owner {
     header().status.delay_ms.store(ms, std::memory_order_relaxed);
   }
   Status& status() const { return header().status; }
+  WakeWord& probes() const { return header().probes; }
   Meter& meter() { return meter_; }
   Arena& arena() const { return *arena_; }
   Demand& demand() const { return arena_->demand(); }

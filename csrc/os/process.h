@@ -1,9 +1,7 @@
 // Watching other processes, and ending this one.
 #pragma once
 
-#include <functional>
-
-#include "os/event.h"
+#include <cstddef>
 
 namespace shmloader {
 
@@ -19,8 +17,8 @@ bool survives_sigterm(ProcessId process);
 // This process's resident memory, or 0 if the system does not say.
 std::size_t resident_bytes();
 
-// Sleeps until `process` has exited. Meanwhile, calls `on_ring` each time that `bell` rings.
-void wait_for_exit(ProcessId process, const Doorbell& bell, const std::function<void()>& on_ring);
+// Sleeps until `process` has exited.
+void wait_for_exit(ProcessId process);
 
 // Both end this process at once, with no clean-up. The parent sees the exit code 0 after the first,
 // which is safe in a signal handler, and a kill after the second.

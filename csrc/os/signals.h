@@ -20,8 +20,9 @@ class InterruptHold {
 // Windows has only the first.
 enum class JobSignal { kInterrupt, kTerminate };
 
-// From now on, calls `survive` inside a signal handler for each job signal. If `survive` returns
-// false, the signal ends the process as it would with no handler.
+// From now on, calls `survive` inside a signal handler for each job signal from another process. If
+// `survive` returns false, the signal ends the process as it would with no handler. A SIGTERM that
+// the process sends to itself always ends it, and such a SIGINT has the effect that it had before.
 void catch_job_signals(bool (*survive)(JobSignal));
 
 // If SIGTERM has no handler now, it runs `last_words` on a thread of ours before it ends the

@@ -40,11 +40,13 @@ PYBIND11_MODULE(_core, m) {
     const InterruptHold hold;
     function();
   });
+  // As setattr, but also for a class that is written in C. `name` must not be a special method's.
+  m.def("replace_method", [](const py::type& cls, const char* name, const py::function& method) {
+    auto* const type = reinterpret_cast<PyTypeObject*>(cls.ptr());
+    if (PyDict_SetItemString(type->tp_dict, name, method.ptr()) != 0) throw py::error_already_set();
+    PyType_Modified(type);
+  });
   py::class_<Owner>(m, "Owner").def(py::init<>()).def("inherited", &Owner::inherited);
-  py::class_<Doorbell>(m, "Doorbell")
-      .def(py::init<bool>())
-      .def("handles", &Doorbell::handles)
-      .def("ring", &Doorbell::ring);
   py::class_<Pipe>(m, "Pipe")
       .def(py::init<>())
       .def("read", [](const Pipe& self) { return py::bytes(self.read()); })

@@ -204,6 +204,9 @@ void bind_trainer(py::module_& m) {
       .def_readonly("delay_ms", &WorkerStatus::delay_ms)
       .def_readonly("private_bytes", &WorkerStatus::private_bytes)
       .def_readonly("grown_bytes", &WorkerStatus::grown_bytes)
+      .def_readonly("copied_bytes", &WorkerStatus::copied_bytes)
+      .def_readonly("tasks_waiting", &WorkerStatus::tasks_waiting)
+      .def_readonly("results_waiting", &WorkerStatus::results_waiting)
       .def_readonly("control_bytes", &WorkerStatus::control_bytes)
       .def_readonly("arena_peak_used", &WorkerStatus::arena_peak_used)
       .def_readonly("arena_peak_bytes", &WorkerStatus::arena_peak_bytes);
@@ -224,6 +227,12 @@ void bind_trainer(py::module_& m) {
   });
   endpoint.def("command", [](Self& self, Command command) {
     if (self.live()) self.live()->command(command);
+  });
+  endpoint.def("probe", [](Self& self) {
+    if (self.live()) self.live()->probe();
+  });
+  endpoint.def("note_start", [](Self& self) {
+    if (self.live()) self.live()->note_start();
   });
   endpoint.def("note_exit", [](Self& self) {
     if (self.live()) self.live()->note_exit();

@@ -23,6 +23,7 @@ struct PyTrainerEndpoint {
   void send(BatchEncoder& task) const;
   void close() {
     status_at_close = status();
+    status_at_close.tasks_waiting = status_at_close.results_waiting = 0;
     timing_at_close = timing();
     owned.reset();
   }

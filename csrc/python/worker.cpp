@@ -64,6 +64,7 @@ bool PyWorkerEndpoint::send_plain(py::handle item) {
 void PyWorkerEndpoint::send(py::handle item, BatchEncoder& encoder,
                             std::optional<std::int64_t> task_id, bool is_batch) {
   flush();
+  endpoint->enter(Phase::kSending);
   encoder.batch().header = {task_id.value_or(BatchHeader::kNoTaskId), is_batch};
   encoder.locate();
   staged_ = pack(encoder.batch(), *endpoint);
@@ -149,9 +150,11 @@ void bind_worker(py::module_& m) {
   worker.def("note_shortage",
              [](Self& self, std::string why) { self.endpoint->note_shortage(why); });
   worker.def("note_delay", [](Self& self, std::uint64_t ms) { self.endpoint->note_delay(ms); });
-  worker.def("note_memory", [](Self& self, std::uint64_t private_bytes, std::uint64_t grown) {
+  worker.def("note_memory", [](Self& self, std::uint64_t private_bytes, std::uint64_t grown,
+                               std::uint64_t copied) {
     self.endpoint->status().private_bytes.store(private_bytes, std::memory_order_relaxed);
     self.endpoint->status().grown_bytes.store(grown, std::memory_order_relaxed);
+    self.endpoint->status().copied_bytes.store(copied, std::memory_order_relaxed);
   });
   worker.def("batch_bytes", [](Self& self) { return self.endpoint->demand().batch_bytes(); });
   worker.def("loading", [](Self& self) { return self.endpoint->demand().loading(); });
@@ -167,9 +170,10 @@ void bind_worker(py::module_& m) {
   worker.def("leave_signals_to", [](Self& self, ProcessId trainer) {
     leave_signals_to_trainer(self.endpoint, trainer);
   });
-  worker.def("watch", [](Self& self, ProcessId trainer, const Doorbell::Handles& probe, int signal,
-                         NativeHandle report, std::vector<std::string> leftovers) {
-    start_watchdog(self.endpoint, trainer, probe, StackProbe{signal, report}, std::move(leftovers));
+  worker.def("watch", [](Self& self, ProcessId trainer, int signal, NativeHandle report,
+                         std::vector<std::string> leftovers) {
+    start_watchdog(self.endpoint, trainer, std::move(leftovers));
+    answer_probes(self.endpoint, StackProbe{signal, report});
   });
 }
 

@@ -44,9 +44,11 @@ def obstacle() -> str:
         return found
     from shmloader import _core
     from shmloader._compat.iterator import check_iterator_class
+    from shmloader._compat.messages import check_worker_loop
 
     try:
         check_iterator_class()
+        check_worker_loop()
         _core.bind_torch()  # Forked workers then need not each do it.
     except Exception as error:
         return _describe(error)

@@ -29,9 +29,10 @@ _FOREIGN_ROWS = {
     "win32": ("/dev/shm", "Open", "Address", "File", "Container"),
 }
 
+# The module is imported by its name, so that a worker which does not fork can find its classes.
 _PROGRAM = (
-    "import runpy, torch; print('torch is imported', flush=True); "
-    "runpy.run_module('shmloader._cli.{}', run_name='__main__')"
+    "import sys, torch; print('torch is imported', flush=True); "
+    "from shmloader._cli import {0}; {0}.main(*sys.argv[1:])"
 )
 
 
@@ -94,6 +95,11 @@ def _try(transport: str) -> dict[str, Any]:
     lines, status = _run("trial", transport)
     if "trial: ok" in lines:
         return {"works": True, "reason": None}
+    if transport == "stock" and "trial: ready" not in lines:
+        return {
+            "works": None,
+            "reason": f"the trial itself failed: {lines[-1] if lines else status}",
+        }
     # When stock hangs, the cause is in a traceback that one of its threads printed.
     errors = [line.strip() for line in lines if "Error: " in line or line.startswith("ERROR")]
     if status is None:
@@ -150,7 +156,8 @@ def render(report: dict[str, Any]) -> str:
         lines.append(f"  {name:<25}" + ("on" if path["on"] else f"off: {path['reason']}"))
     lines += ["", "An epoch of 20 MiB batches on 2 workers:"]
     for name, trial in report["transports"].items():
-        lines.append(f"  {name:<7}" + ("works" if trial["works"] else f"fails: {trial['reason']}"))
+        outcome = {True: "works", False: "fails: {reason}", None: "unknown, as {reason}"}
+        lines.append(f"  {name:<7}" + outcome[trial["works"]].format(**trial))
     return "\n".join([*lines, "", f"Next: {_next_step(report)}"])
 
 
@@ -159,12 +166,14 @@ def _next_step(report: dict[str, Any]) -> str:
     if not ring["works"]:
         if "SHMLOADER_TRANSPORT=stock turns" in ring["reason"]:
             return "unset SHMLOADER_TRANSPORT, and run `shmloader doctor` again."
-        meanwhile = "set SHMLOADER_TRANSPORT=stock" if stock["works"] else "use num_workers=0"
+        meanwhile = (
+            "set SHMLOADER_TRANSPORT=stock" if stock["works"] is not False else "use num_workers=0"
+        )
         if "it cannot work here" in ring["reason"] and not _native.IS_FOR_DEVELOPMENT:
             meanwhile = "every loader is a stock DataLoader"
         return f"remove the cause that the ring's line names. Until then, {meanwhile}."
     start = "start your job with `shmloader run --stats python train.py`"
-    if not stock["works"]:
+    if stock["works"] is False:
         return f"only the ring works here, so {start}."
     return f"{start}, or check your own loader with `shmloader doctor module:callable`."
 

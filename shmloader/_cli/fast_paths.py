@@ -5,7 +5,7 @@ import json
 from shmloader import _core
 from shmloader._codec.collate import collate_into
 from shmloader._compat import collate, quick_next, tensors, worker_loop
-from shmloader._os import IS_LINUX, heap
+from shmloader._os import IS_LINUX
 from shmloader._switches import hooks_are_off, ring_is_off
 
 
@@ -16,7 +16,6 @@ def main() -> None:
             "this libc10 cannot be hooked, as is the case with conda-forge's",
         ),
         "numpy_allocator_hook": (_core.hook_numpy_allocator(), "NumPy has another handler"),
-        "malloc_tuning": (heap.WarmHeap().is_on, "malloc is not glibc's, or is tuned already"),
     }
     if not IS_LINUX:
         hooks = {name: (on, "only Linux has it") for name, (on, _) in hooks.items()}
@@ -34,7 +33,3 @@ def main() -> None:
         paths = dict.fromkeys(paths, (False, "SHMLOADER_TRANSPORT=stock"))
     report = {name: {"on": on, "reason": None if on else why} for name, (on, why) in paths.items()}
     print(f"\nfast paths: {json.dumps(report)}")
-
-
-if __name__ == "__main__":
-    main()

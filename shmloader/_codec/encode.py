@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 from shmloader import _core
-from shmloader._codec.pickler import TensorPickler, reduce_as, reduce_as_bytes
+from shmloader._codec.pickler import TensorPickler, reduce_as, reduce_as_bytes, reducers_are_usual
 from shmloader._codec.reducers import UserCode, user_code_in_pickling
 from shmloader._codec.tensor_parts import as_bytes
 
 # Pickled out of band, this is one NEXT_BUFFER opcode, for which the decoder supplies a leaf.
 _PLACEHOLDER = pickle.PickleBuffer(bytearray(1))
 _LEAF_TYPES = {torch.Tensor, np.ndarray, _core.BareLeaf}
-_DECIDED_BY_VALUE = {torch.UntypedStorage, FunctionType}
+_DECIDED_BY_VALUE = {torch.UntypedStorage, FunctionType, *_LEAF_TYPES}
 
 
 def _in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -42,6 +42,7 @@ class _BatchPickler(TensorPickler):
         super().__init__(encoder, 5, buffer_callback=_in_band)
         self._encoder = encoder
         self._add_leaf = encoder.add_leaf
+        self._reducers_are_usual = reducers_are_usual()
         # As on stock, an array must arrive with the bytes that it had when pickle reached it. The
         # user's code could change those bytes, so arrays are copied before any such code runs.
         self._copies_arrays_at_once = False
@@ -50,7 +51,7 @@ class _BatchPickler(TensorPickler):
     def reducer_override(self, value: Any) -> Any:
         if (kind := type(value)) in self._left_to_pickle:
             return NotImplemented
-        if kind in _LEAF_TYPES:
+        if kind in _LEAF_TYPES and self._reducers_are_usual:
             return super().reducer_override(value)
         if (code := user_code_in_pickling(kind)) is not UserCode.NONE:
             self._encoder.copy_arrays()

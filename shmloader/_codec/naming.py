@@ -1,17 +1,16 @@
-"""Which names of classes and functions a new process can look up."""
+"""Which classes and functions a new process can look up by name.
 
-import ast
+For those of the script, only a worker that has imported the script can tell. So the first workers
+are asked, and their answer holds for the rest of the program.
+"""
+
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from types import FunctionType
+from typing import Any, NamedTuple
 
 from shmloader._compat.mp import script_is_imported
-
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
 
 
 def is_found_by_name(value: Any) -> bool:
@@ -22,96 +21,66 @@ def is_found_by_name(value: Any) -> bool:
     return False
 
 
-def worker_finds(name: str) -> bool:
-    """Whether a worker gets this class or function of `__main__` by importing the script."""
-    script = _script()
-    return script_is_imported() and (name in script.defined or name not in script.rebound)
+class ScriptName(NamedTuple):
+    """A class or function at the top level of the script."""
 
+    name: str
+    # The line of the function, or of each method. A script may define one name twice.
+    lines: frozenset[tuple[str, int]]
 
-def worker_has_value(name: str, is_data: bool) -> bool:
-    """Whether importing the script gives a global that is as good as the trainer's.
-
-    Data may have been changed in place. But what the script imports stays the worker's own object,
-    unless the script is seen to change it.
-    """
-    script = _script()
-    if name in script.rebound or name in script.changed:
-        return False
-    return not is_data or (name in script.imported and name not in script.commanded)
-
-
-def is_imported(name: str) -> bool:
-    """Whether this global of the script is always an object of another module's."""
-    script = _script()
-    return name in script.imported - script.rebound
-
-
-class _Script:
-    """What a script's text says of its global names."""
-
-    def __init__(self, tree: ast.Module) -> None:
-        guards = [
-            it for it in tree.body if isinstance(it, ast.If) and ast.unparse(it.test) in _GUARDS
-        ]
-        late = [node for guard in guards for it in guard.body for node in _in_scope(it)]
-        early = [node for it in tree.body if it not in guards for node in _in_scope(it)]
-        everything = list(ast.walk(tree))
-        # Bound under the main guard, or through `global`.
-        self.rebound = {
-            name for it in everything if isinstance(it, ast.Global) for name in it.names
+    @staticmethod
+    def of(name: str) -> "ScriptName":
+        value = getattr(sys.modules["__main__"], name)
+        parts = list(vars(value).values()) if issubclass(type(value), type) else [value]
+        own = (it for it in parts if type(it) is FunctionType)
+        lines = {
+            (it.__name__, it.__code__.co_firstlineno)
+            for it in own
+            if it.__qualname__.partition(".")[0] == name
+            and it.__globals__.get("__name__") in ("__main__", "__mp_main__")
         }
-        self.rebound.update(filter(None, map(_name_bound_by, late)))
-        self.defined = _definitions(early) - _definitions(late)
-        self.imported = {_name_bound_by(it) for it in early if isinstance(it, ast.alias)}
-        self.changed = set(map(_name_changed_by, everything))
-        self.commanded = set(map(_name_commanded_by, everything))
+        return ScriptName(name, frozenset(lines))
+
+    def is_here(self) -> bool:
+        """In a worker: whether the name stands for the same definition as in the trainer."""
+        if getattr(sys.modules["__main__"], self.name, None) is None:
+            return False
+        own = dict(ScriptName.of(self.name).lines)
+        return all(own.get(function, line) == line for function, line in self.lines)
 
 
-def _script() -> _Script:
-    return _parse(getattr(sys.modules["__main__"], "__file__", None))
+# Whether workers have each name.
+_answers: dict[ScriptName, bool] = {}
 
 
-@functools.cache
-def _parse(path: str | None) -> _Script:
-    try:
-        return _Script(ast.parse(Path(path or "").read_bytes()))
-    except (OSError, SyntaxError, ValueError):
-        return _Script(ast.parse(""))
+def worker_finds(name: ScriptName) -> bool | None:
+    """None if no worker has been asked."""
+    return _answers.get(name) if script_is_imported() else False
 
 
-def _in_scope(node: ast.AST) -> Iterator[ast.AST]:
-    yield node
-    for child in () if isinstance(node, _DEFINITIONS) else ast.iter_child_nodes(node):
-        yield from _in_scope(child)
+class Question(NamedTuple):
+    """Asks a worker which of the script's names it has. Its dataset's pickle needs some of them."""
 
+    names: list[ScriptName]
+    needed: set[ScriptName]
 
-def _definitions(nodes: list[ast.AST]) -> set[str]:
-    return {node.name for node in nodes if isinstance(node, _DEFINITIONS)}
+    @staticmethod
+    def about(needed: set[ScriptName]) -> "Question":
+        """It asks for all names, as a class that goes by value brings those that it uses."""
+        script = vars(sys.modules["__main__"]).copy()
+        names = [name for name, it in script.items() if issubclass(type(it), (type, FunctionType))]
+        return Question(
+            list({*map(ScriptName.of, names), *needed} - _answers.keys() | needed), needed
+        )
 
+    def answer(self) -> str:
+        """In the worker: a digit for each name."""
+        return "".join("01"[name.is_here()] for name in self.names)
 
-def _name_bound_by(node: ast.AST) -> str | None:
-    if isinstance(node, _DEFINITIONS):
-        return node.name
-    if isinstance(node, ast.alias):
-        return node.asname or node.name.partition(".")[0]
-    return node.id if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) else None
+    def is_met_by(self, answer: str) -> bool:
+        return all(
+            it == "1" for name, it in zip(self.names, answer, strict=True) if name in self.needed
+        )
 
-
-def _name_changed_by(node: ast.AST) -> str | None:
-    """The `name` of `name.field = ...` or of `name[key] = ...`."""
-    if not isinstance(getattr(node, "ctx", None), ast.Store) or isinstance(node, ast.Name):
-        return None
-    return _root_name(node)
-
-
-def _name_commanded_by(node: ast.AST) -> str | None:
-    """The `name` of a statement such as `name.update(...)`, which is there for its effect."""
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-        return _root_name(node.value.func)
-    return None
-
-
-def _root_name(node: ast.AST) -> str | None:
-    while isinstance(node, (ast.Attribute, ast.Subscript)):
-        node = node.value
-    return node.id if isinstance(node, ast.Name) else None
+    def remember(self, answer: str) -> None:
+        _answers.update((name, it == "1") for name, it in zip(self.names, answer, strict=True))

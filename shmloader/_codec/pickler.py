@@ -11,7 +11,22 @@ from shmloader import _core
 from shmloader._codec.tensor_parts import with_grad
 from shmloader._compat import mp
 from shmloader._compat.collate import collate_walk, current_collate_walk
-from shmloader._compat.tensors import is_live_shared, with_plain_base
+from shmloader._compat.tensors import TORCHS_REDUCERS, is_live_shared, with_plain_base
+
+
+def reducers_are_usual() -> bool:
+    """False if the program has registered a way of its own to pickle tensors or arrays."""
+    return (
+        mp.REDUCERS.get(torch.Tensor) is TORCHS_REDUCERS[torch.Tensor]
+        and mp.REDUCERS.get(torch.UntypedStorage) is TORCHS_REDUCERS[torch.UntypedStorage]
+        and np.ndarray not in mp.REDUCERS
+        and np.ndarray not in mp.COPYREG_REDUCERS
+    )
+
+
+def _programs_reducer(kind: type) -> Any:
+    reducer = mp.REDUCERS.get(kind) or mp.COPYREG_REDUCERS.get(kind)
+    return None if reducer is TORCHS_REDUCERS.get(kind) else reducer
 
 
 def reduce_as(value: object) -> tuple[Any, tuple[Any, ...]]:
@@ -55,6 +70,8 @@ class TensorPickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if reducer := _programs_reducer(kind):
+            return reducer(value)
         if kind is torch.Tensor or kind is torch.nn.Parameter:
             return self._reduce_any_tensor(value)
         if kind is np.ndarray:
@@ -75,7 +92,7 @@ class TensorPickler(pickle.Pickler):
             return current_collate_walk, ()
         if reducer := mp.REDUCERS.get(kind):
             return reducer(value)
-        if issubclass(kind, torch.Tensor) and kind not in mp.COPYREG_REDUCERS:
+        if issubclass(kind, torch.Tensor):
             return with_plain_base(value.__reduce_ex__(4), value.dtype, with_grad)
         return NotImplemented
 

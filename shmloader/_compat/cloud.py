@@ -1,12 +1,23 @@
 """cloudpickle's reducers, for use by another pickler."""
 
 import io
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
 
 _PARTS = dict(cloudpickle.Pickler.dispatch_table)
+del _PARTS[io.TextIOWrapper]  # It would send the file's text.
+
+
+def reduce_part(value: Any) -> Any:
+    """What a definition is made of: code, a cell, a module, a property and so on."""
+    reducer = _PARTS.get(type(value))
+    return reducer(value) if reducer else NotImplemented
+
+
+def globals_named_in(code: CodeType) -> set[str]:
+    return set(cloudpickle.cloudpickle._extract_code_globals(code))
 
 
 class _Globals(dict[str, Any]):
@@ -28,11 +39,6 @@ class CloudReducers:
     def reduce_definition(self, value: Any) -> Any:
         """A class or a function."""
         return self._pickler.reducer_override(value)
-
-    def reduce_part(self, value: Any) -> Any:
-        """What a definition is made of: code, a cell, a module, a property and so on."""
-        reducer = _PARTS.get(type(value))
-        return reducer(value) if reducer else NotImplemented
 
     def reduce_into_module(
         self,

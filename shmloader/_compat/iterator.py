@@ -6,11 +6,14 @@ import contextlib
 import functools
 import inspect
 import itertools
+import operator
 import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
 
 from shmloader._compat.lookup import need, unsupported
 from shmloader._compat.quick_next import (
@@ -25,7 +28,10 @@ _BaseIterator = need("torch.utils.data.dataloader", "_BaseDataLoaderIter")
 _ITERATOR_NAMES = (
     *("_get_data", "_next_data", "_reset", "_shutdown_workers", "_worker_pids_set"),
     *("_num_workers", "_prefetch_factor", "_persistent_workers", "_timeout", "_next_index"),
+    *("_dataset", "_collate_fn", "_worker_init_fn", "_pin_memory", "_base_seed"),
 )
+# These are set only once the workers have been made.
+_LATER_NAMES = ("_data_queue", "_rcvd_idx", "_workers", "_task_info")
 
 
 def _remove_worker_pids(key: int) -> None:
@@ -38,7 +44,7 @@ def check_iterator_class() -> None:
     functions = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
     used = (function.__code__.co_names for function in functions if inspect.isfunction(function))
     known = set(dir(WorkersIterator)).union(*used)
-    for name in _ITERATOR_NAMES:
+    for name in (*_ITERATOR_NAMES, *_LATER_NAMES):
         if name not in known:
             raise unsupported(f"{WorkersIterator.__name__}.{name}")
     need("torch.utils.data._utils", "signal_handling._remove_worker_pids")
@@ -66,10 +72,10 @@ class LoaderIterator:
         self._loader = weakref.ref(loader)
         self._when_gone: Callable[[], object] = lambda: None
         self._is_torchs = type(iterator) is WorkersIterator
-        self.num_workers: int = iterator._num_workers
-        self.prefetch_factor: int = iterator._prefetch_factor
-        self.persistent: bool = iterator._persistent_workers
-        self.timeout: float = iterator._timeout
+        self.num_workers: int = operator.index(iterator._num_workers)
+        self.prefetch_factor: int = operator.index(iterator._prefetch_factor)
+        self.persistent: bool = bool(iterator._persistent_workers)
+        self.timeout: float = float(iterator._timeout)
         self.in_order: bool = getattr(iterator, "_in_order", True)
         self.pins: bool = getattr(iterator, "_pin_memory", False)
 
@@ -94,6 +100,27 @@ class LoaderIterator:
     @property
     def dataset(self) -> Any:
         return vars(self._iterator())["_dataset"]
+
+    @property
+    def users_objects(self) -> dict[str, Any]:
+        """What a worker that does not fork must be sent, under DataLoader's names."""
+        state = vars(self._iterator())
+        return {name: state[f"_{name}"] for name in ("dataset", "collate_fn", "worker_init_fn")}
+
+    def construct_again(self, loader: Any) -> None:
+        """In a forked child, give a persistent iterator workers of its own."""
+        iterator: Any = self._iterator()
+        # A later epoch of persistent workers draws no seed, so the sampler's draws must not move.
+        seeds = torch.Generator().manual_seed(iterator._base_seed)
+        self._when_gone()
+        vars(iterator).clear()
+        if type(iterator) is QuickIterator:
+            iterator.__class__ = WorkersIterator
+        usual, vars(loader)["generator"] = loader.generator, seeds
+        try:
+            type(iterator).__init__(iterator, loader)
+        finally:
+            vars(loader)["generator"] = usual
 
     def replace_worker(self, worker: int, process: object) -> None:
         vars(self._iterator())["_workers"][worker] = process
@@ -162,6 +189,10 @@ class LoaderIterator:
         if iterator._worker_pids_set:
             iterator._worker_pids_set = False
             _remove_worker_pids(id(iterator))
+
+    @property
+    def is_torchs(self) -> bool:
+        return self._is_torchs
 
     def retire(self) -> None:
         """Have a persistent loader start new workers for its next epoch."""

@@ -2,22 +2,38 @@
 
 from __future__ import annotations
 
+import inspect
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shmloader._compat.lookup import need
+from shmloader._compat.lookup import need, unsupported
 from shmloader._indices import describe_indices, list_of
 
 ExceptionWrapper = need("torch._utils", "ExceptionWrapper")
 EndOfIterable = need("torch.utils.data._utils", "worker._IterableDatasetStopIteration")
+_TORCHS_LOOP = need("torch.utils.data._utils", "worker._worker_loop")
 _ITERABLE = need("torch.utils.data", "dataloader._DatasetKind.Iterable")
 
 
-def has_the_usual_arguments(args: Sequence[Any]) -> bool:
-    """Whether a worker loop's first argument is the dataset's kind, and its sixth `batched`."""
-    return len(args) > 5 and type(args[0]) is int and type(args[5]) is bool
+def loop_arguments(loop: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A worker loop's arguments by name, in their order. Empty for a loop that we do not know."""
+    # A wrapper of torch's loop may not name its parameters.
+    for function in (loop, _TORCHS_LOOP):
+        given = dict(zip(_parameters(function), args, strict=False)) | dict(kwargs)
+        if type(given.get("dataset_kind")) is int and type(given.get("auto_collation")) is bool:
+            return given
+    return {}
+
+
+def _parameters(function: Any) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+def check_worker_loop() -> None:
+    for name in {"dataset_kind", "auto_collation"}.difference(_parameters(_TORCHS_LOOP)):
+        raise unsupported(f"the worker loop's parameter {name}")
 
 
 @dataclass(frozen=True)
@@ -27,13 +43,16 @@ class MessageShape:
     with_state: bool
     is_stream: bool = False  # Whether the dataset is an IterableDataset.
     batched: bool = True  # False for batch_size=None.
+    is_understood: bool = True  # If not, the two fields above are only defaults.
 
     @staticmethod
-    def of(worker_loop: Callable[..., object], args: Sequence[Any] = ()) -> MessageShape:
+    def of(
+        worker_loop: Callable[..., object], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> MessageShape:
         with_state = getattr(worker_loop, "__module__", "").startswith("torchdata.")
-        if not has_the_usual_arguments(args):
-            return MessageShape(with_state)
-        return MessageShape(with_state, args[0] == _ITERABLE, args[5])
+        if not (given := loop_arguments(worker_loop, args, kwargs)):
+            return MessageShape(with_state, is_understood=False)
+        return MessageShape(with_state, given["dataset_kind"] == _ITERABLE, given["auto_collation"])
 
     @staticmethod
     def task_id(item: Any) -> int | None:

@@ -50,6 +50,16 @@ def current_call() -> tuple[object, tuple[Any, ...]]:
     return process.get("_target"), process.get("_args", ())
 
 
+def call_of(process: BaseProcess) -> dict[str, Any]:
+    """What `start` makes a process forget."""
+    return {name: vars(process)[name] for name in ("_target", "_args", "_kwargs")}
+
+
+def make_unstarted(process: BaseProcess, call: dict[str, Any]) -> None:
+    children().discard(process)
+    vars(process).update(call, _popen=None)
+
+
 _daemon_lock = threading.RLock()
 processes.after_fork_in_child(lambda: globals().update(_daemon_lock=threading.RLock()))
 

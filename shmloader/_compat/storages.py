@@ -42,17 +42,6 @@ def tensor_count(storage: torch.UntypedStorage) -> int:
     return ctypes.c_uint32.from_address(storage._cdata + ctypes.sizeof(ctypes.c_void_p)).value - 1
 
 
-def has_version(tensor: torch.Tensor) -> bool:
-    """Whether `version` works on the tensor, and a storage of its own holds its values."""
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    return plain and not tensor.is_inference()
-
-
-def version(tensor: torch.Tensor) -> int:
-    """Rises with most in-place operations on the tensor or a view of it."""
-    return tensor._version
-
-
 def without_sign_bit(tensor: torch.Tensor) -> torch.Tensor:
     """Flips the lazy negation of `conj().imag`, and keeps the memory."""
     return torch._neg_view(tensor)

@@ -12,6 +12,12 @@ from shmloader._compat.lookup import need
 _get_shared_fd = need("torch", "UntypedStorage._get_shared_fd")
 _rebuild_subclass = need("torch._tensor", "_rebuild_from_type_v2")
 _rebuild_strided = [need("torch._utils", f"_rebuild_tensor_{form}") for form in ("v2", "v3")]
+# What torch registers with multiprocessing's pickler.
+TORCHS_REDUCERS: dict[type, Any] = {
+    torch.Tensor: need("torch.multiprocessing.reductions", "reduce_tensor"),
+    torch.nn.Parameter: need("torch.multiprocessing.reductions", "reduce_tensor"),
+    torch.UntypedStorage: need("torch.multiprocessing.reductions", "reduce_storage"),
+}
 
 
 def is_live_shared(storage: torch.UntypedStorage) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import Subset
 
 from shmloader._compat.lookup import is_original, need
+from shmloader._compat.messages import loop_arguments
 
 _UTILS = "torch.utils.data._utils"
 _worker = need(_UTILS, "worker")
@@ -93,11 +94,24 @@ def _is_plain_subset(subset: Any) -> bool:
     return all(is_original(function, _dataset, name) for name, function in functions.items())
 
 
-class LoopsKind(int):
+class _LoopsKind(int):
     """The worker loop gets its dataset's kind as one of these, which marks the fetchers it makes.
 
     A dataset may run a DataLoader of its own in the worker, and that loader's fetcher is not ours.
     """
+
+
+def mark_its_fetchers(
+    loop: Any, args: list[Any], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments with which the loop's own fetchers reach `on_new_fetcher`."""
+    if not (given := loop_arguments(loop, args, kwargs)):
+        return args, kwargs
+    kind = _LoopsKind(given["dataset_kind"])
+    if "dataset_kind" in kwargs:
+        return args, kwargs | {"dataset_kind": kind}
+    place = list(given).index("dataset_kind")
+    return [*args[:place], kind, *args[place + 1 :]], kwargs
 
 
 def on_new_fetcher(adopt: Callable[[Any, bool], None]) -> None:
@@ -110,7 +124,7 @@ def on_new_fetcher(adopt: Callable[[Any, bool], None]) -> None:
 
     def create_fetcher(kind: int, *args: Any, **kwargs: Any) -> Any:
         fetcher = original(kind, *args, **kwargs)
-        if type(kind) is LoopsKind:
+        if type(kind) is _LoopsKind:
             adopt(fetcher, is_torchs and _DatasetKind.create_fetcher is create_fetcher)
         return fetcher
 

@@ -17,9 +17,9 @@ else:
 IS_LINUX = BACK_END == "linux"
 if TYPE_CHECKING or IS_LINUX:
     # Only the template process uses `inheritance`, and only Linux has one.
-    from shmloader._os.linux import cores, files, heap, inheritance, memory, processes
+    from shmloader._os.linux import cores, files, inheritance, memory, processes
 else:
-    from shmloader._os.portable import cores, files, heap, processes
+    from shmloader._os.portable import cores, files, processes
 
     if sys.platform == "win32":
         from shmloader._os.windows import memory
@@ -31,7 +31,6 @@ __all__ = [
     "commands",
     "cores",
     "files",
-    "heap",
     "inheritance",
     "limits",
     "memory",

@@ -15,7 +15,7 @@ from shmloader._compat.messages import MessageShape
 from shmloader._errors import ShmLoaderError, warn
 from shmloader._trainer.counters import Counters
 from shmloader._trainer.dataset_segment import DatasetSegment, WorkerArgs
-from shmloader._trainer.dataset_size import likely_causes
+from shmloader._trainer.dataset_size import why_copied
 from shmloader._trainer.device_feed import DeviceFeed
 from shmloader._trainer.diagnostics import TaskReader
 from shmloader._trainer.interrupts import InterruptWatch
@@ -24,11 +24,15 @@ from shmloader._trainer.pool import WorkerPool
 from shmloader._trainer.process import RingProcess
 from shmloader._trainer.queues import ResultQueue, RingEvent, RingQueue, TaskQueue
 from shmloader._trainer.recovery import Recovery, tolerance_for
+from shmloader._trainer.script_check import ScriptCheck
 from shmloader._trainer.starts import gains_from_template
 from shmloader._trainer.stopwatch import Setup, Stopwatch
 from shmloader._trainer.successors import Successors
 from shmloader._trainer.supervisor import Supervisor
 from shmloader._worker.config import Placeholder, Tolerance
+
+# How long `iter()` waits for workers to import the script. After that, `next()` does.
+_SCRIPT_SECONDS = 60.0
 
 
 class Settings(NamedTuple):
@@ -62,7 +66,7 @@ def worker_process(
     (results, tasks), [done] = queues, events
     if results.adapter is None:
         results.adapter = IteratorAdapter(
-            (start_method, main), MessageShape.of(loop, args), done, settings
+            (start_method, main), MessageShape.of(loop, args, kwargs), done, settings
         )
         results.bind(results.adapter.results)
     adapter: IteratorAdapter = results.adapter
@@ -72,10 +76,13 @@ def worker_process(
         [stand_ins.get(id(value), value) for value in args],
         {name: stand_ins.get(id(value), value) for name, value in kwargs.items()},
     )
-    worker_args = WorkerArgs(call, adapter.dataset, start_method)
+    script_check = adapter.script_check if start_method != "fork" else None
+    worker_args = WorkerArgs(call, adapter.dataset, start_method, may_ask=bool(script_check))
     recovery = adapter.recovery
     resumption = recovery.first_resumption() if recovery else None
     process = adapter.pool.add_worker(start_method, main, worker_args, adapter.dataset, resumption)
+    if script_check:
+        script_check.add(process, worker_args)
     tasks.bind(recovery.add_worker(process.handle, call) if recovery else TaskQueue(process.handle))
     done.handles.append(process.handle)
     return process
@@ -106,13 +113,14 @@ class IteratorAdapter:
         tolerance = tolerance_for(tolerance, shape, iterator)
         # Persistent workers start only once, so a template would save them nothing.
         template = bool(iterator and not iterator.persistent and gains_from_template(start[0]))
-        causes = functools.partial(_causes_of_growth, iterator, start[0] == "fork")
+        causes = functools.partial(_why_copied, iterator)
         tasks = TaskReader(shape.describe_task, shape.indices, shape.is_stream, causes)
         self.pool = WorkerPool(size, prefetch, ring_bytes, all_counters, tasks, template, tolerance)
         # A worker that can be replaced sends a report with each result.
         sent = replace(shape, with_state=True) if tolerance.replaces_workers else shape
         self.results = ResultQueue(self.pool, sent, supervised=iterator is not None)
-        self.dataset = DatasetSegment(size)
+        self.dataset = DatasetSegment(size, iterator.users_objects if iterator else None)
+        self.script_check = ScriptCheck() if iterator else None
         self.recovery: Recovery | None = None
         if iterator and tolerance.replaces_workers:
             successors = Successors(self.pool, iterator, start, self.dataset, done)
@@ -179,15 +187,17 @@ class IteratorAdapter:
         **kwargs: Any,
     ) -> None:
         """The start of an epoch. The iterator's `__init__` calls it for the first."""
+        if self.pool.is_inherited and iterator.is_torchs:
+            iterator.construct_again(iterator.loader)
+            return
         if supervisor.source is None:
             self._workers_started(iterator, supervisor)
-        elif supervisor.between_epochs:
-            # An interrupt cut the last reset short. The iterator would take the workers' answers
-            # to that reset for answers to this one, and then an old epoch's batches for new ones.
-            supervisor.discard_results()
-        if notice := self.dataset.refresh():
-            for handle in self.pool.handles:
-                TaskQueue(handle).put(notice)
+        else:
+            if supervisor.between_epochs:
+                # An interrupt cut the last reset short. The iterator would take the workers'
+                # answers to that reset for answers to this one, and then old batches for new ones.
+                supervisor.discard_results()
+            self.dataset.refresh()
         supervisor.set_between_epochs(True)
         if self.recovery:
             self.recovery.before_epoch()
@@ -205,6 +215,8 @@ class IteratorAdapter:
         supervisor.source = PinnedResults(source) if pinned else source
         if pinned:
             self.pool.inbox.note_copies()
+        assert self.script_check
+        self.script_check.wait(min(iterator.timeout or _SCRIPT_SECONDS, _SCRIPT_SECONDS))
         dataset = self.dataset
         dataset.workers_started()
         at_its_end = None if iterator.persistent else self.pool.inbox.note_last_task
@@ -216,6 +228,11 @@ class IteratorAdapter:
             warn(f"each worker gets its own copy of some of the dataset: {dataset.refusal}.")
 
     def _check(self, iterator: LoaderIterator) -> None:
+        assert self.script_check
+        try:
+            self.script_check.poll()
+        except Exception as error:
+            self.pool.fail(error)
         try:
             self.pool.check(self.recovery.survive if self.recovery else None)
         except Exception:
@@ -226,8 +243,8 @@ class IteratorAdapter:
             raise RuntimeError("Pin memory thread exited unexpectedly")
 
 
-def _causes_of_growth(iterator: LoaderIterator | None, is_forked: bool) -> str:
-    return likely_causes(iterator and iterator.dataset, is_forked)
+def _why_copied(iterator: LoaderIterator | None) -> str:
+    return why_copied(iterator and iterator.dataset)
 
 
 @functools.cache

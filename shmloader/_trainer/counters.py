@@ -89,8 +89,12 @@ class Counters:
             total.update(_counts(endpoint))
         return total
 
+    def statuses(self) -> list[_core.WorkerStatus]:
+        """Those of the workers that are running."""
+        return [endpoint.status() for endpoint in self._open.copy()]
+
     def largest_worker_bytes(self) -> int:
-        sizes = (endpoint.status().private_bytes for endpoint in self._open.copy())
+        sizes = (status.private_bytes for status in self.statuses())
         return max(self._largest_worker, *sizes, 0)
 
     def sizes(self) -> tuple[int, int, int]:

@@ -14,7 +14,7 @@ from shmloader._codec.dataset.arrays import ArraySnapshots
 from shmloader._codec.dataset.errors import unpicklable
 from shmloader._codec.dataset.skeleton import DatasetPickle, SpooledDataset
 from shmloader._codec.dataset.storages import SharedStorages
-from shmloader._codec.dataset.writes import FirstEpoch, LaterEpoch
+from shmloader._codec.naming import Question
 from shmloader._os import backing
 
 # If every worker rewrites a shared array, its snapshot is one copy more than stock has. With so
@@ -25,8 +25,9 @@ _WORKERS_TO_SHARE_ARRAYS = 6
 class DatasetSegment:
     """The part of a dataset that one iterator's workers share. Keep it until they have ended."""
 
-    def __init__(self, workers: int = 1) -> None:
+    def __init__(self, workers: int = 1, users_objects: dict[str, Any] | None = None) -> None:
         self._workers = workers
+        self.users_objects = users_objects or {}  # To find the one that cannot be pickled.
         self._storages = SharedStorages()
         self._arrays = ArraySnapshots()
 
@@ -39,13 +40,9 @@ class DatasetSegment:
         """Free what is needed only to start workers."""
         self._arrays.close()
 
-    def refresh(self) -> FirstEpoch | LaterEpoch | None:
-        """Call this as each epoch of persistent workers starts, and send them the result."""
-        return self._storages.refresh()
-
-    def first_notice(self) -> FirstEpoch | None:
-        """For a persistent worker that starts after the others."""
-        return self._storages.first_notice()
+    def refresh(self) -> None:
+        """Call this as each later epoch of persistent workers starts."""
+        self._storages.refresh()
 
     def share(self, pickled: DatasetPickle) -> dict[int, Any]:
         """Share the leaves that we can. Returns, by leaf number, what unpickles as each of them."""
@@ -69,9 +66,14 @@ class WorkerArgs:
     """The worker loop and its arguments, on their way to a new worker, which calls `load()`.
 
     Under spawn and forkserver this is pickled as the worker starts, and at no other time.
+    With `may_ask`, the worker first says which of the script's names it has: see ScriptCheck.
     """
 
-    def __init__(self, value: Any, segment: DatasetSegment, start_method: str) -> None:
+    def __init__(
+        self, value: Any, segment: DatasetSegment, start_method: str, may_ask: bool = False
+    ) -> None:
+        self.question: Question | None = None  # What the last pickle asked its worker.
+        self._may_ask = may_ask
         self._value, self._start_method = value, start_method
         self._segment = segment
         self._open_files: object = None  # They must stay open until the worker has started.
@@ -80,9 +82,11 @@ class WorkerArgs:
         try:
             pickled = DatasetPickle(self._value)
         except Exception as error:
-            raise unpicklable(self._value, self._start_method, error) from error
+            raise unpicklable(self._segment.users_objects, self._start_method, error) from error
         spool, self._open_files = pickled.write(self._segment.share(pickled))
-        return SpooledDataset, (spool,)
+        needed = pickled.untried_names
+        self.question = Question.about(needed) if needed and self._may_ask else None
+        return SpooledDataset, (spool, self.question)
 
     def load(self) -> Any:
         """A forked worker has the value already."""

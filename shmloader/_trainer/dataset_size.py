@@ -17,26 +17,19 @@ _FEW, _DEPTH, _MOST_OBJECTS = 8, 12, 20_000
 _WORTH_NAMING = 8 << 20
 
 
-def likely_causes(dataset: Any, is_forked: bool) -> str:
-    """Why a worker of this dataset may be growing."""
-    leak = (
-        "a leak, or a cache with no bound, in the dataset, its transforms or the collate function"
-    )
-    if not is_forked:
-        return f"The likely cause is {leak}."
+def why_copied(dataset: Any) -> str:
+    """What to tell the user whose forked workers are copying the trainer's memory."""
     path, size = "", 0
     with contextlib.suppress(Exception):  # The size of an object may run the user's code.
         path, size = _largest_part(dataset)
-    largest = f"Its largest attribute is {path}, with about {format_size(size)} of Python objects"
-    copying = "a forked worker copies each Python object that it reads"
+    cause = (
+        "The dataset is being copied, as a forked worker copies each Python object that it reads"
+    )
     if size < _WORTH_NAMING:
-        return (
-            f"The likely cause is {leak}. Or the dataset is being copied, as {copying}, and a long "
-            "list that it uses belongs in a shmloader.SharedList."
-        )
+        return f"{cause}. A long list that it uses belongs in a shmloader.SharedList."
     return (
-        f"The likely cause is that the dataset is being copied, as {copying}. {largest}: keep "
-        f"those in a shmloader.SharedList. The other likely cause is {leak}."
+        f"{cause}. Its largest attribute is {path}, with about {format_size(size)} of Python "
+        "objects: keep those in a shmloader.SharedList."
     )
 
 

@@ -19,6 +19,10 @@ from shmloader._trainer.worker_handle import WorkerHandle
 _PROBE_SECONDS = 1.5
 # A longer task's indices are left out where we know the one sample.
 _SHORT_TASK = 8
+_LEAK = (
+    "The likely cause is a leak, or a cache with no bound, in the dataset, its transforms or the "
+    "collate function."
+)
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class TaskReader:
     describe: Callable[[Any], str]
     indices: Callable[[Any], list[Any] | None] = lambda task: None
     is_stream: bool = False
-    causes_of_growth: Callable[[], str] = lambda: ""
+    why_copied: Callable[[], str] = lambda: ""
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,7 @@ def describe_death(
         )
     if code and code == signals.KILLED and not timed_out:
         lines.append(_oom_verdict(oom_kills_before, memory.host_memory().oom_kills()))
-        if growth := describe_growth(workers, tasks):
+        if growth := describe_growth([it.handle.endpoint.status() for it in workers], tasks):
             lines.append(f"Before that, shmloader saw that {growth}")
     if report:
         lines.append(report)
@@ -103,17 +107,25 @@ def describe_death(
     return Death(process.handle.index, code, activity, cause, wording, "\n".join(lines))
 
 
-def describe_growth(workers: Sequence[RingProcess], tasks: TaskReader) -> str:
+def describe_growth(statuses: Sequence[_core.WorkerStatus], tasks: TaskReader) -> str:
     """Says which worker's memory keeps growing the most, and why that may be. Or else ""."""
-    statuses = [process.handle.endpoint.status() for process in workers]
-    most = max(statuses, key=lambda status: status.grown_bytes)
-    if not most.grown_bytes:
+    most = max(statuses, key=lambda status: (status.copied_bytes, status.grown_bytes), default=None)
+    if not most or not most.grown_bytes:
         return ""
+    cause = tasks.why_copied() if most.copied_bytes else _LEAK
     return (
         f"worker {statuses.index(most)}'s private memory keeps growing: by "
-        f"{format_size(most.grown_bytes)} so far, to {format_size(most.private_bytes)}. "
-        f"{tasks.causes_of_growth()}"
+        f"{format_size(most.grown_bytes)} so far, to {format_size(most.private_bytes)}. {cause}"
     )
+
+
+def growth_needs_a_warning(statuses: Sequence[_core.WorkerStatus]) -> bool:
+    """A copy of the dataset is always waste. Other growth may be a cache that the user wants."""
+    if any(status.copied_bytes for status in statuses):
+        return True
+    grown = sum(status.grown_bytes for status in statuses)
+    room = memory.host_memory().headroom() if grown else None
+    return room is not None and room.size < grown // 4
 
 
 def _stock_wording(pid: int | None, code: int | None) -> str:
@@ -144,8 +156,7 @@ def describe_workers(busy: Sequence[RingProcess], tasks: TaskReader) -> str:
     """Each worker's task and stack."""
     for process in busy:
         process.handle.read_reports()
-        if process.handle.probe:
-            process.handle.probe.ring()
+        process.handle.endpoint.probe()
     deadline = time.monotonic() + _PROBE_SECONDS
     return "\n".join(
         f"DataLoader {_name(process)} is busy {_activity(process.handle, tasks, ()).text}.\n"

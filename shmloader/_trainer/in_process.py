@@ -4,6 +4,7 @@ import functools
 from time import perf_counter
 from typing import Any
 
+from shmloader import _core
 from shmloader._compat import worker_loop
 from shmloader._compat.iterator import intercept_in_process
 from shmloader._slowest import new_meter
@@ -26,28 +27,20 @@ def measure(iterator: Any, loader: Any, contexts: Counters | None) -> None:
 
 
 class _TimedFetcher:
-    _OWN = (
-        "_fetcher",
-        "_meter",
-        "_is_stream",
-        "_torchs_fetch",
-        "_one_by_one",
-        "_next_collect",
-        "watch",
-    )
+    _OWN = ("_fetcher", "_meter", "_torchs_fetch", "_one_by_one", "_next_collect", "watch")
 
     def __init__(self, fetcher: Any) -> None:
         cls = type(fetcher)
         self._fetcher, self._meter = fetcher, new_meter(None)
-        self._is_stream = worker_loop.reads_a_stream(cls)
-        self._torchs_fetch = worker_loop.fetch_that_only_returns(cls)
-        self._one_by_one = (
-            not self._is_stream
-            and fetcher.auto_collation
-            and not worker_loop.loads_many_at_once(fetcher.dataset)
+        is_stream = worker_loop.reads_a_stream(cls)
+        self._torchs_fetch = None if is_stream else worker_loop.fetch_that_only_returns(cls)
+        self._one_by_one = fetcher.auto_collation and not (
+            is_stream or worker_loop.loads_many_at_once(fetcher.dataset)
         )
+        if is_stream:
+            fetcher.collate_fn = functools.partial(_end_samples, self._meter, fetcher.collate_fn)
         self._next_collect = 0.0
-        self.watch = Stopwatch(Setup(0, is_stream=self._is_stream), self)
+        self.watch = Stopwatch(Setup(0, is_stream=is_stream), self)
         self.watch.add(self._meter, None)
 
     def __getattr__(self, name: str) -> Any:
@@ -58,11 +51,11 @@ class _TimedFetcher:
 
     def fetch(self, indices: Any) -> Any:
         fetcher, meter, began = self._fetcher, self._meter, perf_counter()
-        if self._one_by_one and type(fetcher).fetch is self._torchs_fetch:
-            dataset = fetcher.dataset
-            batch = fetcher.collate_fn([dataset[index] for index in meter.track(indices)])
+        if type(fetcher).fetch is self._torchs_fetch:
+            batch = fetcher.collate_fn(self._load(fetcher.dataset, indices))
         else:
-            batch = self._fetch_as_usual(indices)
+            meter.begin()
+            batch = fetcher.fetch(indices)
         meter.finish()
         self.watch.note_wait(began, perf_counter())
         if began >= self._next_collect:
@@ -70,19 +63,19 @@ class _TimedFetcher:
             self.watch.collect()
         return batch
 
-    def _fetch_as_usual(self, indices: Any) -> Any:
-        fetcher, meter, usual = self._fetcher, self._meter, self._fetcher.collate_fn
-
-        def collate(samples: Any) -> Any:
-            if not self._is_stream:
-                meter.lap(indices)
-            meter.end()
-            return usual(samples)
-
-        fetcher.collate_fn = collate
+    def _load(self, dataset: Any, indices: Any) -> Any:
+        meter = self._meter
+        if self._one_by_one:
+            return [dataset[index] for index in meter.track(indices)]
         meter.begin()
-        try:
-            return fetcher.fetch(indices)
-        finally:
-            if fetcher.collate_fn is collate:
-                fetcher.collate_fn = usual
+        samples = (
+            dataset.__getitems__(indices) if self._fetcher.auto_collation else dataset[indices]
+        )
+        meter.lap(indices)
+        meter.end()
+        return samples
+
+
+def _end_samples(meter: _core.Meter, collate: Any, samples: Any) -> Any:
+    meter.end()
+    return collate(samples)

@@ -72,6 +72,9 @@ class Journal:
     def close(self) -> None:
         self._queue.close()
 
+    def qsize(self) -> int:
+        return self._queue.qsize()
+
     @property
     def has_work(self) -> bool:
         return bool(self._unanswered)

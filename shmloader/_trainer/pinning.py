@@ -20,7 +20,9 @@ class PinnedResults:
         with source.mutex:
             self._items = collections.deque(source.queue)
             source.queue.clear()
-            vars(source)["_put"] = self._put
+            vars(source).update(
+                _put=self._put, _qsize=self._items.__len__, _get=self._items.popleft
+            )
 
     def _put(self, item: Any) -> None:
         """Runs under the source's mutex, so nothing else releases the lock meanwhile."""

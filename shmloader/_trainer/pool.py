@@ -18,7 +18,7 @@ from shmloader._os import cores, files, memory
 from shmloader._switches import hooks_are_off
 from shmloader._trainer import diagnostics
 from shmloader._trainer.counters import Counters
-from shmloader._trainer.process import RingProcess
+from shmloader._trainer.process import GRACE_SECONDS, RingProcess
 from shmloader._trainer.ranks import local_ranks
 from shmloader._trainer.segment_sizing import allocate_arena, allocate_claims, allocate_segment
 from shmloader._trainer.starts import create_process
@@ -98,8 +98,9 @@ class WorkerPool:
             endpoint.expect_claims(claims)
         if self.stopwatch:
             self.stopwatch.add(endpoint, index)
-        handle = WorkerHandle(index, endpoint, self.counters, (keep, claims), self._from_template)
-        assert handle.probe and handle.reports
+        handle = WorkerHandle(index, endpoint, self.counters, keep)
+        handle.files_to_pass.append(claims)
+        assert handle.reports
         segment, own_bell, trainer_bell = endpoint.worker_fds()
         config = WorkerConfig(
             segment=Inherited(segment),
@@ -107,14 +108,13 @@ class WorkerPool:
             trainer_bell=list(map(Inherited, trainer_bell)),
             arena=Inherited(arena.fileno()),
             arena_shape=arena.shape(),
-            probe=list(map(Inherited, handle.probe.handles())),
             reports=Inherited(handle.reports.write_fd()),
             index=index,
             workers=self._size,
             ranks=self._ranks,
             prefetch=self._prefetch,
             trainer_pid=os.getpid(),
-            is_forked=start_method == "fork",
+            start="spawn" if self._from_template else start_method,
             hooks=not hooks_are_off(),
             files=self._inherited_files(start_method, anew=in_place_of is not None),
             tolerance=self._tolerance,
@@ -196,8 +196,13 @@ class WorkerPool:
             process, self.processes, self._tasks, self._oom_kills, spares
         )
 
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a forked child of the one that has the workers."""
+        return self._owner.inherited()
+
     def _check_owner(self) -> None:
-        if self._owner.inherited():
+        if self.is_inherited:
             raise ShmLoaderError(
                 "this DataLoader's workers belong to the process that this one was forked from. "
                 "Make a new DataLoader here."
@@ -214,7 +219,10 @@ class WorkerPool:
         return set().union(*map(cores.affinity, pids))
 
     def describe_growth(self) -> str:
-        return diagnostics.describe_growth(self.processes, self._tasks)
+        """Empty unless the workers' memory grows in a way that the user should know of."""
+        statuses = [handle.endpoint.status() for handle in self.handles]
+        is_due = diagnostics.growth_needs_a_warning(statuses)
+        return diagnostics.describe_growth(statuses, self._tasks) if is_due else ""
 
     def describe_busy_workers(self) -> str:
         text = diagnostics.describe_workers(self.busy_workers(), self._tasks)
@@ -223,9 +231,14 @@ class WorkerPool:
         return text
 
     def shut_down(self) -> None:
-        """End the workers. torch does that too, unless an interrupt broke into its iterator."""
+        """End the workers in torch's way, unless torch has. Kill those that outlast that."""
         self.is_shut_down = True
         for handle in self.handles:
             handle.stop()
+        patient = [process for process in self.processes if not process.handle.is_terminated]
+        for process in patient:
+            process.join(GRACE_SECONDS)
+        for process in patient:
+            process.terminate()
         for process in self.processes:
             process.join()

@@ -12,11 +12,12 @@ from typing import Any
 
 from shmloader import _core
 from shmloader._compat import mp
+from shmloader._errors import announce
 from shmloader._os import processes, signals
 from shmloader._trainer.worker_handle import WorkerHandle
 
-# Counted from the command to stop, which all of an iterator's workers get at once.
-_GRACE_SECONDS = 5.0
+# How long torch waits for each worker to end. We wait as long again after SIGTERM.
+GRACE_SECONDS = 5.0
 
 
 class _BlockSignals:
@@ -35,6 +36,8 @@ class RingProcess(BaseProcess):
     _owner: _core.Owner | None = None
     _ended = False
     is_forked = False  # From the trainer.
+    # The target and its arguments, for as long as the worker may have to be started over.
+    _call: dict[str, Any] | None = None
 
     def adopt(self, handle: WorkerHandle) -> None:
         """Call this before `start`."""
@@ -42,7 +45,9 @@ class RingProcess(BaseProcess):
         self.handle, self._owner = handle, _core.Owner()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: v for name, v in vars(self).items() if name not in ("handle", "_owner")}
+        state = {
+            name: v for name, v in vars(self).items() if name not in ("handle", "_owner", "_call")
+        }
         return state | {"_last_to_be_pickled": _BlockSignals()}
 
     def start(self) -> None:
@@ -53,12 +58,27 @@ class RingProcess(BaseProcess):
                 signals.block(signals.JOB_SIGNALS)
             with mp.children_allowed():  # A worker ends with its trainer, even a daemon.
                 super().start()
-            assert self.handle.reports
-            self.handle.reports.close_write_end()
+            if self._call is None:
+                self.handle.note_start()
             # At exit, this runs just before multiprocessing sends SIGTERM and joins.
             mp.Finalize(self, _prepare_for_sigterm, (self.handle,), exitpriority=0)
         finally:
             signals.set_mask(mask)
+
+    def allow_starting_over(self) -> None:
+        """Call this before `start`. Until `confirm_start`, the worker's exit is no death."""
+        self._call = mp.call_of(self)
+
+    def start_over(self) -> None:
+        """Start a worker that has exited again, on the same segment."""
+        assert self._call
+        mp.make_unstarted(self, self._call)
+        self._ended, self.handle.answer = False, None
+        self.start()
+
+    def confirm_start(self) -> None:
+        self._call = None
+        self.handle.note_start()
 
     def _is_ours(self) -> bool:
         return self._owner is not None and not self._owner.inherited() and self.pid is not None
@@ -76,7 +96,9 @@ class RingProcess(BaseProcess):
     def has_died(self) -> bool:
         """Whether it has ended without being told to, or has been killed for a sample's time."""
         handle = self.handle
-        return not handle.may_exit and (not self.is_alive() or handle.endpoint.status().timed_out)
+        if handle.may_exit or self._call:
+            return False
+        return not self.is_alive() or handle.endpoint.status().timed_out
 
     def exit_status(self, patience: float = 0.3) -> int | None:
         """The exit code, which takes a moment to arrive. None if it does not, or is unknown."""
@@ -90,18 +112,19 @@ class RingProcess(BaseProcess):
         return False
 
     def join(self, timeout: float | None = None) -> None:
-        """Once the workers are told to stop, they share one grace period and are then killed."""
+        """With no timeout, a worker that outlasts `terminate` is killed."""
         if not self._is_ours():
             return
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        if self.handle.stopped_at is None:
-            self._wait_until(deadline)
-            return
-        grace_ends = self.handle.stopped_at + _GRACE_SECONDS
-        if not self._wait_until(min(deadline, grace_ends)) and time.monotonic() >= grace_ends:
+        if timeout is not None or not self.handle.is_terminated:
+            self._wait_until(math.inf if timeout is None else time.monotonic() + timeout)
+        elif not self._wait_until(time.monotonic() + GRACE_SECONDS):
             self.kill()
             self._wait_until(time.monotonic() + 1)
-        if not self.is_alive():
+            announce(
+                f"worker {self.handle.index} (pid {self.pid}) was killed, as it was still running "
+                f"{GRACE_SECONDS:g} seconds after SIGTERM. What it had not yet saved is lost."
+            )
+        if self.handle.is_stopped and not self.is_alive():
             self.handle.endpoint.note_exit()
             self.handle.close()
             # multiprocessing keeps a process, and its pipes, until it has seen the exit status.
@@ -120,7 +143,7 @@ class RingProcess(BaseProcess):
         return True
 
     def terminate(self) -> None:
-        self.handle.endpoint.command(_core.Command.TERMINATE)
+        self.handle.expect_sigterm()
         self._send(signal.SIGTERM)
 
     def kill(self) -> None:
@@ -134,7 +157,7 @@ class RingProcess(BaseProcess):
 
 def _prepare_for_sigterm(handle: WorkerHandle) -> None:
     handle.stop()
-    handle.endpoint.command(_core.Command.TERMINATE)
+    handle.expect_sigterm()
 
 
 def _disown_workers() -> None:

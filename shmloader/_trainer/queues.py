@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from shmloader import _core
 from shmloader._codec.encode import encode
 from shmloader._codec.encode_errors import unsendable
+from shmloader._codec.pickler import reducers_are_usual
 from shmloader._compat.messages import MessageShape
 from shmloader._errors import SerializationError, ShmLoaderError
 from shmloader._trainer.pool import WorkerPool
@@ -35,7 +36,7 @@ class RingQueue(_TrainerOnly):
     def bind(self, role: Any) -> None:
         self.is_bound = True
         # Shadowing the methods saves a call on every batch.
-        vars(self).update(put=role.put, get=role.get, close=role.close)
+        vars(self).update(put=role.put, get=role.get, close=role.close, qsize=role.qsize)
 
     def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
         raise ShmLoaderError("this ring queue has not been given to a DataLoader worker")
@@ -46,7 +47,22 @@ class RingQueue(_TrainerOnly):
     def close(self) -> None:
         """There is no feeder thread to end."""
 
-    cancel_join_thread = close
+    cancel_join_thread = join_thread = close
+
+    def qsize(self) -> int:
+        return 0
+
+    def empty(self) -> bool:
+        return not self.qsize()
+
+    def full(self) -> bool:
+        return False
+
+    def put_nowait(self, item: Any) -> None:
+        self.put(item, False)
+
+    def get_nowait(self) -> Any:
+        return self.get(False)
 
 
 class RingEvent(_TrainerOnly):
@@ -74,7 +90,7 @@ class TaskQueue:
         """Send a task. This never blocks."""
         if item is None:
             self._handle.finish()
-        elif not self._handle.endpoint.send_plain(item):
+        elif not (reducers_are_usual() and self._handle.endpoint.send_plain(item)):
             try:
                 encoder = encode(item)
             except Exception as error:
@@ -84,6 +100,9 @@ class TaskQueue:
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         raise ShmLoaderError("only its worker can read a task queue")
+
+    def qsize(self) -> int:
+        return self._handle.endpoint.status().tasks_waiting
 
 
 class ResultQueue:
@@ -126,6 +145,9 @@ class ResultQueue:
 
     def close(self) -> None:
         """Each worker's handle closes when that worker is gone."""
+
+    def qsize(self) -> int:
+        return sum(handle.endpoint.status().results_waiting for handle in self._pool.handles)
 
     def _undecodable(self, index: int, task_id: int, *, cause: BaseException | None) -> Any:
         if cause and _came_from_a_signal_handler(cause):

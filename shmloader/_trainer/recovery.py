@@ -26,6 +26,11 @@ def tolerance_for(
     wanted: Tolerance, shape: MessageShape, iterator: LoaderIterator | None
 ) -> Tolerance:
     """What can be had of `wanted` with this loader. Raises if workers cannot be replaced."""
+    if wanted != Tolerance() and not shape.is_understood:
+        raise ShmLoaderError(
+            "max_restarts, max_bad_samples and sample_timeout cannot be used here: shmloader does "
+            "not know this loader's worker loop."
+        )
     if wanted.max_bad_samples and shape.is_stream:
         warn("max_bad_samples has no effect on an IterableDataset, whose samples have no indices.")
         wanted = replace(wanted, max_bad_samples=0)

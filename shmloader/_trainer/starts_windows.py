@@ -21,7 +21,9 @@ class _SpawnProcess(RingProcess, context.SpawnProcess):
         if self.is_alive():
             BaseProcess.kill(self)
 
-    terminate = kill
+    def terminate(self) -> None:
+        self.handle.expect_sigterm()
+        self.kill()
 
 
 def gains_from_template(start_method: str) -> bool:

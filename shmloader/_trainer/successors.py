@@ -37,5 +37,3 @@ class Successors:
         with self._state.restored():
             process.start()
         self._dataset.workers_started()
-        if self._iterator.persistent and (notice := self._dataset.first_notice()):
-            journal.notify(notice)

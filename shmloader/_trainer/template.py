@@ -19,10 +19,19 @@ from shmloader._worker.config import WORKER_MODULES, ForkRequest
 # A template that takes longer to answer is given up. The supervisor watches an ordinary start.
 _PATIENCE_SECONDS = 300
 
-_PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    "from shmloader._worker.template import serve; serve{}"
-)
+# As under spawn and forkserver, these modules are imported before the program's path can hide any
+# that they need. If a later import fails, an ordinary worker meets that error and reports it.
+_PROGRAM = """
+import multiprocessing.forkserver, multiprocessing.spawn, sys
+sys.path[:] = sys.argv[1:]
+del sys.argv[1:]
+try:
+    from shmloader._worker.template import prepare, serve
+    prepare({modules})
+except Exception:
+    sys.exit(1)
+serve{arguments}
+"""
 
 # The templates that no thread is using: nearly always one. Taking one out needs no lock.
 _available: list["_Template"] = []
@@ -58,7 +67,9 @@ class _Template:
         self._replies, replies = multiprocessing.Pipe(duplex=False)
         with requests, replies:
             fds = requests.fileno(), replies.fileno()
-            program = _PROGRAM.format((os.getpid(), local_ranks(), *fds, WORKER_MODULES))
+            program = _PROGRAM.format(
+                modules=WORKER_MODULES, arguments=(os.getpid(), local_ranks(), *fds)
+            )
             path = [entry for entry in sys.path if isinstance(entry, str)]
             self._pid = spawning.execute([*spawning.python_command(), "-c", program, *path], fds)
         # A negative priority runs at exit once the workers have ended.

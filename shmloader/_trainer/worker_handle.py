@@ -4,12 +4,14 @@ An endpoint ignores every command once it is closed, and in a forked child. So a
 inherits an iterator, and finalises it, has no effect on the workers.
 """
 
+import re
 import sys
-import time
 from collections.abc import Callable, Sequence
 
 from shmloader import _core
 from shmloader._trainer.counters import Counters
+
+_ANSWER = re.compile(r"\x01([01]*)\x01")
 
 
 class WorkerHandle:
@@ -21,21 +23,29 @@ class WorkerHandle:
         endpoint: _core.TrainerEndpoint,
         counters: Sequence[Counters],
         keep: object,
-        reopenable: bool,
     ) -> None:
         self.index = index
         self.endpoint = endpoint
         self.may_exit = False  # Until this is True, the worker's exit is a death.
         self.is_vacant = False  # Whether it has died with no task, and so has no successor yet.
-        self.stopped_at: float | None = None
+        self.is_stopped = self.is_terminated = False
         self._counters = counters
         self._keep = keep
-        self.probe: _core.Doorbell | None = _core.Doorbell(reopenable)
+        self.answer: str | None = None
+        self._unread = ""
+        self.files_to_pass: list[object] = []  # These must stay open until the worker has started.
         # The worker writes stacks here, also from a signal handler, so the pipe never blocks. It is
         # a native object because a KeyboardInterrupt just after os.pipe() would leak both ends.
         self.reports: _core.Pipe | None = _core.Pipe()
         for each in counters:
             each.open(endpoint)
+
+    def note_start(self) -> None:
+        """Close the descriptors that were open only to be passed to the worker."""
+        self.files_to_pass.clear()
+        self.endpoint.note_start()
+        if self.reports:
+            self.reports.close_write_end()
 
     def finish(self) -> None:
         """Tell the worker that no more tasks will come."""
@@ -45,13 +55,29 @@ class WorkerHandle:
     def stop(self) -> None:
         """Tell the worker that nobody will read its results."""
         self.may_exit = True
-        self.stopped_at = self.stopped_at or time.monotonic()
+        self.is_stopped = True
         self.endpoint.command(_core.Command.STOP)
+
+    def expect_sigterm(self) -> None:
+        """Have the next SIGTERM end the worker, even if the trainer has a handler for it."""
+        self.is_terminated = True
+        self.endpoint.command(_core.Command.TERMINATE)
 
     def read_reports(self) -> str:
         """What the worker has written since the last call."""
         pipe = self.reports
-        return pipe.read().decode(errors="replace") if pipe else ""
+        text, self._unread = (
+            self._unread + (pipe.read().decode(errors="replace") if pipe else ""),
+            "",
+        )
+        if found := _ANSWER.search(text):
+            self.answer = found[1]
+        return _ANSWER.sub("", text)
+
+    def read_answer(self) -> str | None:
+        """The worker's answer about the script's names, if it has come."""
+        self._unread = self.read_reports()
+        return self.answer
 
     def close(self, after_death: bool = False) -> None:
         """Free everything but the memory of batches that are still held."""
@@ -59,10 +85,12 @@ class WorkerHandle:
         # This comes first: a closed endpoint no longer says which arena it shared.
         for each in self._counters:
             each.note_sizes()
+        self.endpoint.command(_core.Command.TERMINATE)  # It cannot be told so later.
         if after_death:
             self.endpoint.close_after_death()
         self.endpoint.close()
-        self.probe = self.reports = self._keep = None
+        self.files_to_pass.clear()
+        self.reports = self._keep = None
         for each in self._counters:
             each.close(self.endpoint)
 

@@ -80,16 +80,15 @@ class WorkerConfig:
     trainer_bell: list[Inherited]
     arena: Inherited
     arena_shape: tuple[int, bool, int]
-    probe: list[Inherited]  # A doorbell that asks for the worker's stacks.
-    reports: Inherited  # A pipe for those stacks, and for the traceback of a crash.
+    reports: Inherited  # A pipe for the worker's stacks, and for the traceback of a crash.
     index: int
     workers: int
     ranks: int
     prefetch: int
     trainer_pid: int
-    is_forked: bool  # Whether the start method is fork.
-    hooks: bool  # Whether to hook the allocators and tune malloc.
-    # The files in which it needs an offset of its own. None leaves the worker to find them.
+    start: str  # The start method. A worker from the template is as if spawned.
+    hooks: bool  # Whether to hook the allocators.
+    # The files in which it may need an offset of its own. None leaves the worker to find them.
     files: list[files.ReadOnlyFile] | None
     tolerance: Tolerance
     # Only for a worker that can be replaced. `claims` is where it records the blocks that it holds.

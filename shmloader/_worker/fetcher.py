@@ -7,6 +7,7 @@ from typing import Any
 
 from shmloader import _core
 from shmloader._codec.odd_sample import describe_odd_sample
+from shmloader._codec.pickler import reducers_are_usual
 from shmloader._codec.sample_errors import SampleError
 from shmloader._compat import worker_loop
 from shmloader._compat.collate import default_collate
@@ -52,7 +53,11 @@ class Fetching:
                 if base.fetch is not torchs_fetch:
                     if not fetching.is_required:
                         return super().fetch(indices)
-                elif collate is default_collate and Fetcher.fetch is own_fetch:
+                elif (
+                    collate is default_collate
+                    and Fetcher.fetch is own_fetch
+                    and reducers_are_usual()
+                ):
                     is_patched = "fetch" in self.__dict__
                     collate = collate if is_patched else quick_collate or collate
                 return fetch(fetching, self, base, indices, collate)
@@ -82,11 +87,14 @@ def _fetch_by_index(fetching: Fetching, fetcher: Any, base: Any, indices: Any, c
     # A collate function may sort its list.
     in_order = samples.copy() if type(samples) is list else samples
     try:
-        return collate(samples)
+        batch = collate(samples)
     except Exception as error:
         odd = describe_odd_sample(error, in_order, lambda: fetching.samples.loaded(indices))
         fetching.error = SampleError(fetching.worker, odd and f"While collating, where {odd}")
         raise
+    if fetcher.collate_fn is default_collate and type(samples) is list:
+        fetching.samples.spent.keep(samples, fetching.endpoint.batch_bytes())
+    return batch
 
 
 def _fetch_from_stream(

@@ -1,10 +1,12 @@
 """Notices when a worker's private memory keeps growing, and tells the trainer."""
 
+import gc
+import os
 from time import monotonic, thread_time
 
 from shmloader import _core
 from shmloader._codec.dataset.files import own_bytes
-from shmloader._os import heap, memory
+from shmloader._os import memory
 
 _LEAST_GROWTH = 64 << 20
 # Samples, a collate's temporaries and the batch itself can take a few batches' memory between them.
@@ -16,23 +18,27 @@ _WARM_UP_TASKS = 2
 _LOOK_SECONDS = 0.02
 # Measuring walks the page tables. It may take one part in so many of the time.
 _WHILE_GROWING, _WHILE_STEADY = 20, 200
+_USUAL_THRESHOLD = 700
 
 
 class GrowthWatch:
-    """Call `look` between tasks, once `next_look` has come."""
+    """Make it before `worker_init_fn`. Call `look` between tasks, once `next_look` has come."""
 
-    def __init__(self, endpoint: _core.WorkerEndpoint, warm_heap: heap.WarmHeap) -> None:
-        self._endpoint, self._heap = endpoint, warm_heap
+    def __init__(self, endpoint: _core.WorkerEndpoint) -> None:
+        self._endpoint = endpoint
+        self._collector = _Collector()
         self.next_look = 0.0
-        self._tasks = self._steps = self._grown = 0
+        self._tasks = self._steps = self._grown = self._copied = 0
+        # The memory that was this process's alone, at its highest. The next two are of that moment.
         self._highest: int | None = None
-        self._touched = 0
+        self._touched = self._resident = 0
 
     def look(self) -> None:
         self._tasks += 1
         if self._tasks <= _WARM_UP_TASKS:
             return
         self.next_look = monotonic() + _LOOK_SECONDS
+        self._collector.look()
         touched = memory.touched_bytes()
         if self._highest is None or touched - self._touched >= _STEP_BYTES:
             began = thread_time()
@@ -41,18 +47,55 @@ class GrowthWatch:
 
     def _measure(self, touched: int) -> bool:
         """Whether the memory may be growing."""
-        limit = max(_LEAST_GROWTH, _BATCHES * self._endpoint.batch_bytes())
-        highest, now = self._highest, memory.unshared_bytes()
-        if highest is not None and now > highest and self._grown + now - highest > limit:
-            self._heap.trim(always=True)  # Freed heap that we keep is not growth.
-            now = memory.unshared_bytes()
+        highest, now, resident = self._highest, memory.unshared_bytes(), _resident_bytes()
         rise = 0 if highest is None else now - highest
         if rise >= _STEP_BYTES:
             # A page also becomes ours alone when the trainer copies it, which is not our doing.
-            self._grown += min(rise, touched - self._touched)
+            grown = min(rise, touched - self._touched)
+            self._grown += grown
+            self._copied += grown - min(max(resident - self._resident, 0), grown)
             self._steps += 1
         if rise >= _STEP_BYTES or highest is None:
-            self._highest, self._touched = now, touched
-        keeps_growing = self._steps >= _STEPS and self._grown > limit
-        self._endpoint.note_memory(now + own_bytes(), self._grown if keeps_growing else 0)
+            self._highest, self._touched, self._resident = now, touched, resident
+        limit = max(_LEAST_GROWTH, _BATCHES * self._endpoint.batch_bytes())
+        counted = (
+            it * (self._steps >= _STEPS and it > limit) for it in (self._grown, self._copied)
+        )
+        self._endpoint.note_memory(now + own_bytes(), *counted)
         return highest is None or rise > _STEP_BYTES // 4
+
+
+class _Collector:
+    """Turns on a garbage collector that the trainer had turned off, once that proves necessary.
+
+    Such a trainer collects by hand, which nothing does in a worker.
+    """
+
+    def __init__(self) -> None:
+        self._is_off = not (gc.isenabled() and gc.get_threshold()[0])
+        self._resident: int | None = None  # After the last collection.
+        self._allowed_growth = _LEAST_GROWTH
+
+    def look(self) -> None:
+        if not self._is_off:
+            return
+        before = _resident_bytes()
+        if self._resident is None:
+            self._resident = before
+        if (growth := before - self._resident) < self._allowed_growth:
+            return
+        memory.trim_heap()
+        before = _resident_bytes()
+        gc.collect()
+        memory.trim_heap()
+        self._resident = _resident_bytes()
+        self._allowed_growth *= 2  # So that collecting in vain takes a bounded share of the time.
+        if before - self._resident > growth // 4:
+            self._is_off = False
+            gc.enable()
+            gc.set_threshold(gc.get_threshold()[0] or _USUAL_THRESHOLD)
+
+
+def _resident_bytes() -> int:
+    """Unlike the memory that is ours alone, this does not rise when we copy an inherited page."""
+    return memory.private_bytes(os.getpid())

@@ -15,7 +15,7 @@ from shmloader import _core
 from shmloader._codec.collate import collate_into
 from shmloader._codec.ownership import owned_bytes
 from shmloader._compat import worker_loop
-from shmloader._compat.messages import MessageShape, has_the_usual_arguments
+from shmloader._compat.messages import MessageShape
 from shmloader._os import signals
 from shmloader._worker import after_fork, children
 from shmloader._worker.config import Placeholder, Tolerance, WorkerConfig
@@ -31,8 +31,12 @@ def main(config: WorkerConfig, call: Any, leftovers: tuple[str, ...] = ()) -> No
 
     `leftovers` are the files to remove if the trainer is killed.
     """
-    after_fork.disown_objects(config.is_forked)
+    after_fork.repair(config)
     reports, native_reports = signals.open_reports(config.reports.fd)
+    if question := call.question:
+        os.write(reports, f"\x01{(answer := question.answer())}\x01".encode())
+        if not question.is_met_by(answer):
+            os._exit(0)
     endpoint = None
     try:
         # An allocator is hooked only after a batch was found to own some of its memory.
@@ -40,15 +44,13 @@ def main(config: WorkerConfig, call: Any, leftovers: tuple[str, ...] = ()) -> No
         if config.claims:
             endpoint.keep_claims(config.claims.fd)
         _take_signals(endpoint, config.trainer_pid, reports)
-        probe = [end.fd for end in config.probe]
-        endpoint.watch(config.trainer_pid, probe, signals.STACK_SIGNAL, native_reports, leftovers)
+        endpoint.watch(config.trainer_pid, signals.STACK_SIGNAL, native_reports, leftovers)
         worker_loop.ignore_parent_changes()
-        after_fork.own_file_offsets(config.files)
         children.allow_children()
         collate_to_send = collate_into(endpoint)
 
         loop, args, kwargs = call.load()
-        shape = MessageShape.of(loop, args)
+        shape = MessageShape.of(loop, args, kwargs)
         # A stream's fingerprint needs tensors.
         sends_at_once = worker_loop.loop_only_sends(loop) and not (
             config.resumption and shape.is_stream
@@ -56,8 +58,7 @@ def main(config: WorkerConfig, call: Any, leftovers: tuple[str, ...] = ()) -> No
         tasks, results = _queues(
             endpoint, config, shape, collate_to_send if sends_at_once else None
         )
-        if has_the_usual_arguments(args):
-            args = [worker_loop.LoopsKind(args[0]), *args[1:]]
+        args, kwargs = worker_loop.mark_its_fetchers(loop, args, kwargs)
         if seconds := config.tolerance.sample_timeout:
             endpoint.limit_sample_time(seconds, signals.STACK_SIGNAL, native_reports)
         ours: dict[int, object] = {
@@ -96,7 +97,7 @@ def _queues(
     samples = forgiving if resumption else SampleLoader(endpoint, index)
     fetching = Fetching(endpoint, index, samples, collate_to_send, tolerance != Tolerance())
     fetching.install()
-    tasks = TaskQueue(endpoint, Pacer(endpoint, config))
+    tasks = TaskQueue(endpoint, Pacer(endpoint, config, samples.spent))
     results = ResultQueue(fetching, shape, reports=resumption is not None)
     if resumption is None:
         return tasks, results

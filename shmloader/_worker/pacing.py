@@ -1,8 +1,8 @@
 """Decides when a worker starts its next task, and what memory it keeps in between.
 
-Memory that was just used is much faster to fill than new memory, so a busy worker keeps its freed
-heap, and the arena keeps its free blocks. Both go back to the host when the worker has time to
-spare, or the host has no memory to spare.
+Memory that was just used is much faster to fill than new memory, so a busy worker keeps that of
+its last samples, and the arena keeps its free blocks. Both go back to the host when the worker has
+time to spare, or the host has no memory to spare.
 """
 
 import collections
@@ -11,10 +11,11 @@ import sys
 from time import monotonic, sleep
 
 from shmloader import _core
-from shmloader._os import heap, memory
+from shmloader._os import memory
 from shmloader._sizes import format_size
 from shmloader._worker.config import WorkerConfig
 from shmloader._worker.growth import GrowthWatch
+from shmloader._worker.spent_samples import SpentSamples
 
 # A worker rests once it has waited as long as its last task took, within these bounds. By then the
 # prefetch is full or the epoch is over.
@@ -23,10 +24,9 @@ _LEAST_PATIENCE, _MOST_PATIENCE = 0.025, 0.25
 _EXPIRY_SECONDS = 1.0
 # The reserve is the trainer's own memory divided by this.
 _RESERVE_FRACTION = 10
-# How often a busy worker reads the host's limits, and gives back its freed heap.
+# How often a busy worker reads the host's limits.
 _CHECK_SECONDS = 0.25
-_TRIM_SECONDS = 2.0
-# Spare blocks, and freed heap, may each take the host's free memory divided by this.
+# Spare blocks may take the host's free memory divided by this.
 _SPARE_FRACTION = 8
 # A smaller batch never waits for memory: the saving would not be worth a slower job.
 _SMALL_BATCH = 1 << 20
@@ -35,14 +35,15 @@ _MARGIN = 32 << 20
 
 
 class Pacer:
-    def __init__(self, endpoint: _core.WorkerEndpoint, config: WorkerConfig) -> None:
+    def __init__(
+        self, endpoint: _core.WorkerEndpoint, config: WorkerConfig, spent: SpentSamples
+    ) -> None:
         self._endpoint = endpoint
         self._config = config
-        self._heap = heap.WarmHeap(config.hooks)
-        self._growth = GrowthWatch(endpoint, self._heap)
+        self._spent = spent
+        self._growth = GrowthWatch(endpoint)
         self._task_began = monotonic()
         self._next_check = 0.0
-        self._next_trim = monotonic() + _TRIM_SECONDS
         # A few batches of this size could use up the memory that was free at the last check.
         self._large_batch = 0
         # A wait for memory also delays the tasks that queue behind it.
@@ -69,7 +70,7 @@ class Pacer:
         endpoint.rest()
         self._waits.clear()
         endpoint.note_delay(0)
-        self._heap.trim()
+        self._spent.free()
         while not endpoint.await_task(min(until - monotonic(), _EXPIRY_SECONDS)):
             if monotonic() >= until:
                 raise queue.Empty
@@ -79,11 +80,10 @@ class Pacer:
     def _wait_for_memory(self) -> None:
         """If memory is short, wait until there is enough or the training loop needs this batch."""
         endpoint = self._endpoint
-        short = self._shortage()
-        if short or monotonic() >= self._next_trim:
-            self._next_trim = monotonic() + _TRIM_SECONDS
-            self._heap.trim(always=bool(short))
-            short = short and self._shortage()
+        if short := self._shortage():
+            self._spent.free()
+            memory.trim_heap()
+            short = self._shortage()
         began, next_check = monotonic(), 0.0
         while short and not endpoint.wanted() and not endpoint.may_exit():
             endpoint.pause()
@@ -113,7 +113,7 @@ class Pacer:
         )
 
     def _check_limits(self) -> memory.Headroom | None:
-        """Read the host's limits, and set how much spare memory and freed heap may be kept."""
+        """Read the host's limits, and set how much spare memory may be kept."""
         endpoint = self._endpoint
         room = memory.host_memory().headroom(_MARGIN)
         ours = (
@@ -125,7 +125,6 @@ class Pacer:
         trainer = memory.private_bytes(self._config.trainer_pid)
         # A checkpoint may double the trainer at any moment, faster than we could make room.
         endpoint.limit_spare(trainer // _RESERVE_FRACTION if ours > trainer else 0, spare)
-        self._heap.keep_for(endpoint.batch_bytes(), spare // self._config.workers)
         self._large_batch = max(spare // self._config.workers, _SMALL_BATCH)
         self._next_check = monotonic() + _CHECK_SECONDS
         return room

@@ -5,16 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from shmloader import _core
-from shmloader._codec.dataset.writes import FirstEpoch, LaterEpoch
 from shmloader._codec.encode import encode
 from shmloader._codec.encode_errors import unsendable
+from shmloader._codec.pickler import reducers_are_usual
 from shmloader._compat.messages import ExceptionWrapper, MessageShape
 from shmloader._errors import SegmentError
 from shmloader._worker.fetcher import Fetching
 from shmloader._worker.pacing import Pacer
-
-# The trainer sends these as an epoch starts. They are for us, and not for the worker loop.
-_NOTICES = (FirstEpoch, LaterEpoch)
 
 
 class TaskQueue:
@@ -23,12 +20,8 @@ class TaskQueue:
         self._pacer = pacer
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        while True:
-            self._pacer.wait((math.inf if timeout is None else timeout) if block else 0)
-            task = self._endpoint.take_task()
-            if type(task) is tuple or not isinstance(task, _NOTICES):
-                return task
-            task.apply()
+        self._pacer.wait((math.inf if timeout is None else timeout) if block else 0)
+        return self._endpoint.take_task()
 
 
 class ResultQueue:
@@ -41,7 +34,7 @@ class ResultQueue:
         self._reports = reports
 
     def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
-        if self._endpoint.send_plain(item):
+        if reducers_are_usual() and self._endpoint.send_plain(item):
             return
         task_id = self._shape.task_id(item)
         if task_id is not None and isinstance(data := self._shape.content(item), ExceptionWrapper):

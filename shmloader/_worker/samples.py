@@ -13,6 +13,7 @@ from shmloader._compat.worker_loop import loads_many_at_once
 from shmloader._indices import describe_indices, index_key, list_of
 from shmloader._slowest import new_meter
 from shmloader._worker import random_states
+from shmloader._worker.spent_samples import SpentSamples
 
 
 class SampleLoader:
@@ -22,6 +23,7 @@ class SampleLoader:
         self._endpoint, self._worker = endpoint, worker
         self._batched = self._many_at_once = False
         self.meter = new_meter(endpoint)
+        self.spent = SpentSamples()
 
     def begin_epoch(self, dataset: Any, batched: bool) -> None:
         """`batched` is False for batch_size=None."""
@@ -30,7 +32,8 @@ class SampleLoader:
     def load(self, dataset: Any, indices: Any) -> Any:
         endpoint, meter = self._endpoint, self.meter
         if self._batched and not self._many_at_once:
-            return [dataset[index] for index in meter.track(indices)]
+            return [dataset[index] for index in self.spent.free_along(meter.track(indices))]
+        self.spent.free()
         meter.begin()
         if self._batched:
             endpoint.begin_samples(operator.length_hint(indices, 1))
@@ -91,6 +94,7 @@ class ForgivingLoader(SampleLoader):
         if not self._skips and not self.is_suspect:
             self._chosen = []
             return super().load(dataset, indices)
+        self.spent.free()
         wanted = list_of(indices, self._batched)
         self._candidates, self._task = wanted + self.spares, indices
         self.meter.begin()

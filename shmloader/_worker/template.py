@@ -34,12 +34,7 @@ _UNFIT = b"\0"
 _SPARE_FRACTION, _RESERVE_FRACTION = 8, 10
 
 
-def serve(trainer: int, ranks: int, requests: int, replies: int, modules: list[str]) -> NoReturn:
-    """Answers each ForkRequest with the new worker's pid.
-
-    The answer is None if this request cannot be met. False, asked for or not, is the last
-    answer: this template cannot serve the program.
-    """
+def prepare(modules: list[str]) -> None:
     show, warnings.showwarning = warnings.showwarning, lambda *_: None  # The trainer showed them.
     for name in modules:
         importlib.import_module(name)
@@ -48,6 +43,14 @@ def serve(trainer: int, ranks: int, requests: int, replies: int, modules: list[s
         finalizer.atexit = False  # These unload torch's operators, which would copy their pages.
     # A collection would write to every object, and so give each worker a copy of all of them.
     gc.freeze()
+
+
+def serve(trainer: int, ranks: int, requests: int, replies: int) -> NoReturn:
+    """Answers each ForkRequest with the new worker's pid.
+
+    The answer is None if this request cannot be met. False, asked for or not, is the last
+    answer: this template cannot serve the program.
+    """
     template = _Template(trainer, ranks, Connection(requests), Connection(replies))
     request = template.run()
     as_if_new.run(request.launch, request.before_torch, template.report_unfit)

@@ -365,7 +365,8 @@ def image_or_ctrl_c(index):
     if index == 8 * 32:
         # Once all else is asleep, the trainer is in next(), waiting for this sample.
         ask("step")
-        os.killpg(0, signal.SIGINT)
+        # From another process, as from a terminal. A worker's signal to itself would end it.
+        os.waitpid(os.posix_spawnp("sh", ["sh", "-c", "kill -INT 0"], os.environ), 0)
     return image(index)
 
 

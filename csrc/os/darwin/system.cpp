@@ -9,6 +9,7 @@
 
 #include <cerrno>
 
+#include "os/event.h"
 #include "os/portable/host.h"
 #include "os/process.h"
 #include "os/thread.h"
@@ -69,18 +70,16 @@ std::size_t resident_bytes() {
   return usage.resident_size;
 }
 
-void wait_for_exit(ProcessId process, const Doorbell& bell, const std::function<void()>& on_ring) {
+void wait_for_exit(ProcessId process) {
   const Handle queue(::kqueue());
-  struct kevent events[2];
-  EV_SET(&events[0], static_cast<uintptr_t>(process), EVFILT_PROC, EV_ADD, NOTE_EXIT, 0, nullptr);
-  EV_SET(&events[1], static_cast<uintptr_t>(bell.handle()), EVFILT_READ, EV_ADD, 0, 0, nullptr);
-  const bool watches = ::kevent(queue.get(), events, 2, nullptr, 0, nullptr) == 0;
+  struct kevent event;
+  EV_SET(&event, static_cast<uintptr_t>(process), EVFILT_PROC, EV_ADD, NOTE_EXIT, 0, nullptr);
+  const bool watches = ::kevent(queue.get(), &event, 1, nullptr, 0, nullptr) == 0;
   const timespec second{1, 0};
   while (process_running(process)) {
-    const int count = watches ? ::kevent(queue.get(), nullptr, 0, events, 1, &second) : -1;
-    if (count == 1 && events[0].filter == EVFILT_PROC) return;
+    const int count = watches ? ::kevent(queue.get(), nullptr, 0, &event, 1, &second) : -1;
+    if (count == 1) return;
     if (count < 0) ::usleep(200'000);
-    if (char rings[512]; ::read(bell.handle(), rings, sizeof rings) > 0) on_ring();
   }
 }
 

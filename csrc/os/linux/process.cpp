@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
-#include <sys/eventfd.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -13,6 +12,7 @@
 #include <span>
 
 #include "os/fork.h"
+#include "os/handle.h"
 #include "os/thread.h"
 
 namespace shmloader {
@@ -69,18 +69,15 @@ std::size_t resident_bytes() {
   return pages * static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
 }
 
-void wait_for_exit(ProcessId process, const Doorbell& bell, const std::function<void()>& on_ring) {
+void wait_for_exit(ProcessId process) {
   constexpr long kPidfdOpen = 434;  // The same on every architecture; older headers lack it.
   const Handle pidfd(static_cast<int>(::syscall(kPidfdOpen, process, 0)));
-  pollfd fds[] = {{bell.handle(), POLLIN, 0}, {pidfd.get(), POLLIN, 0}};
+  pollfd exited{pidfd.get(), POLLIN, 0};
   while (process_running(process)) {
-    ::poll(fds, 2, fds[1].fd >= 0 ? -1 : 200);
-    if (fds[1].revents & POLLIN) return;
-    if (eventfd_t n; fds[0].revents == POLLIN && ::eventfd_read(bell.handle(), &n) == 0) on_ring();
+    ::poll(&exited, 1, exited.fd >= 0 ? -1 : 200);
+    if (exited.revents & POLLIN) return;
     // A dataset may close descriptors that it does not own. Polling those would make us spin.
-    for (pollfd& fd : fds) {
-      if (fd.revents & ~POLLIN) fd.fd = -1;
-    }
+    if (exited.revents != 0) exited.fd = -1;
   }
 }
 

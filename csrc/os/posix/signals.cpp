@@ -19,13 +19,16 @@ std::atomic<HoldState> state{kOpen};
 int holds = 0;
 struct sigaction usual;  // SIGINT's action before the hold.
 
+void run_handler(const struct sigaction& action, int number, siginfo_t* info, void* context) {
+  if (action.sa_flags & SA_SIGINFO) return action.sa_sigaction(number, info, context);
+  action.sa_handler(number);
+}
+
 // This handler may also run after the hold, as system() on another thread saves and restores it.
 void note_interrupt(int number, siginfo_t* info, void* context) {
   HoldState seen = kHeld;
   state.compare_exchange_strong(seen, kInterrupted, std::memory_order_seq_cst);
-  if (seen != kOpen) return;
-  if (usual.sa_flags & SA_SIGINFO) return usual.sa_sigaction(number, info, context);
-  usual.sa_handler(number);
+  if (seen == kOpen) run_handler(usual, number, info, context);
 }
 
 // Ends the hold. Returns whether a SIGINT came during it.
@@ -44,12 +47,22 @@ const ForkRegistration hold_hooks(ForkStage::kInterruptHold,
 
 std::atomic<bool (*)(JobSignal)> survive_job_signal;
 
-void on_job_signal(int number) {
+struct sigaction own_interrupt;  // SIGINT's action before catch_job_signals().
+
+void end_by(int number) {
+  ::signal(number, SIG_DFL);
+  ::raise(number);
+}
+
+void on_job_signal(int number, siginfo_t* info, void* context) {
   const int saved_errno = errno;
-  const JobSignal signal = number == SIGINT ? JobSignal::kInterrupt : JobSignal::kTerminate;
-  if (!survive_job_signal.load(std::memory_order_acquire)(signal)) {
-    ::signal(number, SIG_DFL);
-    ::raise(number);
+  if (info->si_pid != ::getpid()) {
+    const JobSignal signal = number == SIGINT ? JobSignal::kInterrupt : JobSignal::kTerminate;
+    if (!survive_job_signal.load(std::memory_order_acquire)(signal)) end_by(number);
+  } else if (number == SIGTERM || own_interrupt.sa_handler == SIG_DFL) {
+    end_by(number);
+  } else if (own_interrupt.sa_handler != SIG_IGN) {
+    run_handler(own_interrupt, number, info, context);
   }
   errno = saved_errno;
 }
@@ -96,8 +109,11 @@ InterruptHold::~InterruptHold() {
 void catch_job_signals(bool (*survive)(JobSignal)) {
   survive_job_signal.store(survive, std::memory_order_release);
   struct sigaction action{};
-  action.sa_handler = on_job_signal;
-  action.sa_flags = SA_RESTART;
+  ::sigaction(SIGINT, nullptr, &action);
+  if (action.sa_sigaction != on_job_signal) own_interrupt = action;
+  action = {};
+  action.sa_sigaction = on_job_signal;
+  action.sa_flags = SA_RESTART | SA_SIGINFO;
   ::sigaction(SIGINT, &action, nullptr);
   ::sigaction(SIGTERM, &action, nullptr);
 }

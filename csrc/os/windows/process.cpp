@@ -40,13 +40,11 @@ std::size_t resident_bytes() {
   return usage.WorkingSetSize;
 }
 
-void wait_for_exit(ProcessId process, const Doorbell& bell, const std::function<void()>& on_ring) {
+void wait_for_exit(ProcessId process) {
   const Handle handle = open_process(process);
-  const HANDLE both[] = {to_win32(handle.get()), to_win32(bell.handle())};
   while (process_running(process)) {
-    const DWORD which = handle ? ::WaitForMultipleObjects(2, both, FALSE, INFINITE) : WAIT_FAILED;
-    if (which == WAIT_OBJECT_0 + 1) on_ring();
-    if (which == WAIT_FAILED) ::Sleep(200);
+    if (!handle || ::WaitForSingleObject(to_win32(handle.get()), INFINITE) == WAIT_FAILED)
+      ::Sleep(200);
   }
 }
 

@@ -15,6 +15,15 @@ namespace {
 
 ArenaAllocator& arena() { return ArenaAllocator::instance(); }
 
+// glibc's threshold for mapping new pages adapts to the program, up to 32 MiB with its own
+// overhead. So a larger request is all zeros, and a collate that pads into torch.empty() may depend
+// on that.
+void* allocate_as_malloc(std::size_t size) {
+  constexpr std::size_t kAlwaysNewPages = (32 * 1024 - 8) * KiB;
+  void* const block = arena().allocate(size);
+  return block && size >= kAlwaysNewPages ? std::memset(block, 0, size) : block;
+}
+
 // torch's allocator interface takes C++ objects, whose layout changes with its version. So we hook
 // the two plain functions that its CPU allocator calls through the dynamic linker.
 constexpr char kC10[] = "libc10.so";
@@ -25,7 +34,7 @@ void (*free_cpu)(void*);
 thread_local bool freed_through_us = false;
 
 void* tensor_allocate(std::size_t size) {
-  void* const block = arena().allocate(size);
+  void* const block = allocate_as_malloc(size);
   return block ? block : alloc_cpu(size);
 }
 
@@ -55,7 +64,7 @@ bool install_torch_hooks() {
 const PyDataMemAllocator* numpys;  // NumPy's default allocator.
 
 void* array_malloc(void*, std::size_t size) {
-  void* const block = arena().allocate(size);
+  void* const block = allocate_as_malloc(size);
   return block ? block : numpys->malloc(numpys->ctx, size);
 }
 

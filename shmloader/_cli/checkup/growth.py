@@ -2,11 +2,12 @@
 
 import itertools
 import time
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shmloader._cli.checkup.probe import Finding, with_two_workers
+from shmloader._trainer.dataset_size import why_copied
+from shmloader._trainer.diagnostics import TaskReader, describe_growth
 
 # The run ends once the workers have not grown for the first, or after the second.
 _SECONDS, _MOST_SECONDS = 4.0, 20.0
@@ -23,19 +24,14 @@ def find(source: Any) -> list[Finding]:
     sampler = "sampler" if loader.batch_sampler is None else "batch_sampler"
     vars(loader)[sampler] = _again_and_again(getattr(loader, sampler))
     began = grew_at = size = 0.0
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "shmloader: .* keeps growing")
-        try:
-            for _ in _again_and_again(loader):  # A stream ends, whatever its sampler does.
-                now, earlier = time.monotonic(), size
-                size = loader.multiprocessing_context._counters.largest_worker_bytes()
-                began, grew_at = began or now, now if size > earlier + _MiB else grew_at or now
-                if now > min(grew_at + _SECONDS, began + _MOST_SECONDS):
-                    break
-        except RuntimeWarning as warning:
-            if "keeps growing" not in str(warning):
-                raise
-            text = str(warning).removeprefix("shmloader: w")
+    counters = loader.multiprocessing_context._counters
+    tasks = TaskReader(repr, why_copied=lambda: why_copied(loader.dataset))
+    for _ in _again_and_again(loader):  # A stream ends, whatever its sampler does.
+        if text := describe_growth(counters.statuses(), tasks):
             cure = "Keep no sample once it is returned, but in a cache whose size you have chosen."
-            return [Finding(f"W{text} {cure}", 0)]
+            return [Finding(f"W{text[1:]} {cure}", 0)]
+        now, earlier, size = time.monotonic(), size, counters.largest_worker_bytes()
+        began, grew_at = began or now, now if size > earlier + _MiB else grew_at or now
+        if now > min(grew_at + _SECONDS, began + _MOST_SECONDS):
+            break
     return []

@@ -1,7 +1,6 @@
 """The error for a dataset that cannot be pickled."""
 
 import contextlib
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,14 +8,11 @@ from shmloader._codec.dataset.skeleton import DatasetPickle
 from shmloader._codec.encode_errors import find_culprit
 from shmloader._errors import SerializationError
 
-# The worker loop's parameters that hold the user's objects, with DataLoader's names for them.
-_USERS = {"dataset": "dataset", "collate_fn": "collate_fn", "init_fn": "worker_init_fn"}
 
-
-def unpicklable(call: Any, start_method: str, cause: Exception) -> Exception:
-    """`call` is the worker loop with its arguments. An `except` for stock's error catches ours."""
+def unpicklable(suspects: dict[str, Any], start_method: str, cause: Exception) -> Exception:
+    """`suspects` are the user's objects, by name. An `except` for stock's error catches ours."""
     message = (
-        f"cannot send {next(_culprits(call, cause), 'the dataset')} to a worker: "
+        f"cannot send {next(_culprits(suspects, cause), 'the dataset')} to a worker: "
         f"{type(cause).__name__}: {cause}. The start method is {start_method!r}, which pickles "
         "the dataset. Open such an object in the worker, on first use or in worker_init_fn, and "
         'leave it out of __getstate__. Or use multiprocessing_context="fork".'
@@ -35,11 +31,9 @@ def unpicklable(call: Any, start_method: str, cause: Exception) -> Exception:
     return SerializationError(message)
 
 
-def _culprits(call: Any, cause: Exception) -> Iterator[str]:
-    loop, args, kwargs = call
-    given = dict(zip(inspect.signature(loop).parameters, args, strict=False)) | kwargs
-    for parameter, name in _USERS.items():
+def _culprits(suspects: dict[str, Any], cause: Exception) -> Iterator[str]:
+    for name, value in suspects.items():
         try:
-            DatasetPickle(given.get(parameter))
+            DatasetPickle(value)
         except Exception:
-            yield find_culprit(name, given[parameter], cause, DatasetPickle)
+            yield find_culprit(name, value, cause, DatasetPickle)

@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 
 from shmloader import _core
 from shmloader._compat.mp import Inherited
-from shmloader._os import backing
+from shmloader._os import IS_LINUX
 
 _Item = TypeVar("_Item")
 
 _OWN_FILE_BYTES = 8 << 20
 _MOST_OWN_FILES = 16
-# A page that a worker writes to stops following the file, and so must not hold two items.
-UNIT_BYTES = _core.PAGE_BYTES if backing.COPIES_ON_WRITE else 64
+# With pages of its own, an item's memory can go back alone. Other systems' pages are too large.
+UNIT_BYTES = _core.PAGE_BYTES if IS_LINUX else 64
 _own_files: "weakref.WeakKeyDictionary[object, int]" = weakref.WeakKeyDictionary()
 
 

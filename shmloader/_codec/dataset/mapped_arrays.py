@@ -1,4 +1,4 @@
-"""Sends an array that lies in a read-only mapping of a file as that file, not as its bytes."""
+"""Sends a large array that lies in a read-only mapping of a file as that file, not as its bytes."""
 
 import mmap
 from typing import Any
@@ -8,8 +8,8 @@ import numpy as np
 from shmloader._codec.dataset.files import Call
 from shmloader._os import files
 
-# A smaller file is not worth a descriptor in each worker.
-_LEAST_BYTES = 1 << 20
+# A smaller array is copied, as on stock. The trainer may then save its file again at any time.
+_LEAST_BYTES = 64 << 20
 
 
 class MappedArrays:
@@ -23,12 +23,12 @@ class MappedArrays:
         memory: Any = array
         while isinstance(memory, np.ndarray):
             memory = memory.base
-        if type(memory) is not mmap.mmap or len(memory) < _LEAST_BYTES:
+        if type(memory) is not mmap.mmap or array.nbytes < _LEAST_BYTES:
             return NotImplemented
         start = np.frombuffer(memory, np.uint8).ctypes.data
         # torch.from_numpy refuses another byte order or a negative stride, which a copy has not.
         is_usual = array.dtype.isnative and min(array.strides, default=0) >= 0
-        if not array.size or not is_usual or not (call := self._call(memory, start)):
+        if not is_usual or not (call := self._call(memory, start)):
             return NotImplemented
         layout = array.shape, array.dtype, call, array.ctypes.data - start, array.strides
         return _array_over, (type(array), *layout)

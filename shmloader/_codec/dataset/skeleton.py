@@ -11,8 +11,9 @@ import torch
 
 from shmloader._codec.dataset.definitions import DefinitionReducer
 from shmloader._codec.dataset.mapped_arrays import MappedArrays
-from shmloader._codec.dataset.settings import adopt
+from shmloader._codec.dataset.places import assign
 from shmloader._codec.dataset.spool import Spool
+from shmloader._codec.naming import Question
 from shmloader._codec.pickler import TensorPickler, reduce_as_bytes
 from shmloader._codec.tensor_parts import as_bytes
 from shmloader._compat import mp
@@ -28,10 +29,12 @@ class DatasetPickle:
         self.tensors: list[torch.Tensor] = []
         pickler = _Pickler(self)
         pickler.dump(value)
-        while settings := pickler.definitions.settings.new():
-            pickler.dump(settings)
-        pickler.dump({})
+        # Pickling the globals that a function uses may bring more functions.
+        while assignments := pickler.definitions.globals.take():
+            pickler.dump(assignments)
+        pickler.dump([])
         pickler.dump(pickler.definitions.names.copy())
+        self.untried_names = pickler.definitions.untried
 
     def leaves_kept_elsewhere(self) -> dict[int, Any]:
         """By number, the leaves that would outlive this pickle. Drops tensors that would not."""
@@ -56,16 +59,16 @@ class DatasetPickle:
 class SpooledDataset:
     """The worker's end of `DatasetPickle.write`."""
 
-    def __init__(self, spool: io.BufferedReader) -> None:
-        self._spool = spool
+    def __init__(self, spool: io.BufferedReader, question: Question | None) -> None:
+        self._spool, self.question = spool, question
 
     def load(self) -> Any:
         with self._spool as spool:
             leaves = [leaf(spool) if callable(leaf) else leaf for leaf in pickle.load(spool)]
             unpickler = _Unpickler(spool, leaves)
             value = unpickler.load()
-            while settings := unpickler.load():
-                adopt(settings)
+            while assignments := unpickler.load():
+                assign(assignments)
             vars(sys.modules["__main__"]).update(unpickler.load())
             return value
 
@@ -119,6 +122,8 @@ class _Pickler(TensorPickler):
         self.definitions, self._mapped = DefinitionReducer(), MappedArrays()
 
     def reducer_override(self, value: Any) -> Any:
+        if stand_in := self.definitions.globals.stand_ins.get(id(value)):
+            return stand_in.__reduce__()
         if issubclass(type(value), torch.Tensor):
             self._into.tensors.append(value)
         if type(value) is torch.Tensor and value.is_cpu and not value.requires_grad:

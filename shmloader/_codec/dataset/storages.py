@@ -1,12 +1,8 @@
 """Shares a dataset's storages with workers that do not fork.
 
-A storage is moved, once, into a block of a segment that the trainer maps shared and the workers map
-copy-on-write. So they see every write of the trainer, as on stock. The storage owns its block, and
-so does each `SharedStorages` whose workers use it. A storage that cannot be moved gets a block with
-a copy.
-
-Where the system has no copy-on-write, workers map the segment shared, and so also see each other's
-writes, as on stock.
+A storage is moved, once, into a block of a segment that the trainer and the workers all map shared.
+So each sees the others' writes, as on stock. The storage owns its block, and so does each
+`SharedStorages` whose workers use it. A storage that cannot be moved gets a block with a copy.
 """
 
 import contextlib
@@ -28,7 +24,6 @@ from shmloader._codec.dataset.files import (
     by_file,
     map_shared,
 )
-from shmloader._codec.dataset.writes import FirstEpoch, LaterEpoch, file_id, map_in_worker
 from shmloader._compat import mp
 from shmloader._compat import storages as torch_storages
 from shmloader._compat.tensors import is_live_shared
@@ -46,8 +41,6 @@ _LEAST_CAPACITY = 8 << 20
 # A forkserver takes a worker's descriptors in one message, which holds 253. We need some too.
 _FORKSERVER_DESCRIPTORS = 220
 _SPARE_DESCRIPTORS = 32
-
-_map = map_in_worker if backing.COPIES_ON_WRITE else map_shared
 
 
 class _Allocator:
@@ -90,8 +83,6 @@ class SharedStorages:
 
     def __init__(self) -> None:
         self._blocks: dict[StorageWeakRef, _core.StorageBlock] = {}
-        self._tensors: dict[int, torch.Tensor] = {}
-        self._versions: dict[int, int] | None = None  # Of each tensor, as the last epoch began.
         self.refusal = ""
 
     def share(self, storages: list[torch.UntypedStorage], tensors: list[torch.Tensor]) -> list[Any]:
@@ -103,44 +94,27 @@ class SharedStorages:
         with _allocator.lock:
             new = {k: s for k, s in zip(keys, storages, strict=True) if k not in self._blocks}
             self._find_blocks(new, tensors)
-        self._tensors.update((id(t), t) for t in tensors if torch_storages.has_version(t))
         files: dict[_core.StorageSegment, MappedFile] = {}
         shared: list[Any] = []
         for key, storage in zip(keys, storages, strict=True):
             if block := self._blocks.get(key):
                 if (segment := block.segment) not in files:
-                    files[segment] = MappedFile(segment, segment.used(), _map)
+                    files[segment] = MappedFile(segment, segment.used(), map_shared)
                 shared.append(Call(_storage_over, files[segment].part(block.offset, block.size)))
             else:
                 shared.append(storage if is_live_shared(storage) else None)
         return shared
 
-    def refresh(self) -> FirstEpoch | LaterEpoch | None:
-        """Returns what each persistent worker is to apply before the epoch's first task.
+    def refresh(self) -> None:
+        """Bring up to date each block that is only a copy of its storage.
 
-        First it brings up to date each block that is only a copy of its storage. That includes a
-        block from which `share_memory_()` has since moved its storage away.
+        That includes a block from which `share_memory_()` has since moved its storage away.
         """
-        if not self._blocks:
-            return None
         with _allocator.lock:
             for key, block in self._blocks.items():
                 storage = torch_storages.storage_of(key)
                 if storage is not None and not block.starts_at(storage.data_ptr()):
                     _copy(storage, block)
-        if not backing.COPIES_ON_WRITE:
-            return None
-        before = self._versions
-        self._versions = {key: torch_storages.version(t) for key, t in self._tensors.items()}
-        if before is None:
-            return self.first_notice()
-        written = (t for key, t in self._tensors.items() if self._versions[key] != before[key])
-        blocks = (self._blocks.get(StorageWeakRef(t.untyped_storage())) for t in written)
-        return LaterEpoch({(file_id(b.segment.fileno()), b.offset) for b in blocks if b})
-
-    def first_notice(self) -> FirstEpoch | None:
-        blocks = list(self._blocks.values())
-        return FirstEpoch(blocks) if blocks and backing.COPIES_ON_WRITE else None
 
     def _find_blocks(
         self, storages: dict[StorageWeakRef, torch.UntypedStorage], tensors: list[torch.Tensor]

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from shmloader._os.linux.procfs import read_text
 
 _MAP_NORESERVE = 0x4000
+_lseek = os.lseek  # A worker wraps the name in `os`.
 
 
 def _identity(status: os.stat_result) -> tuple[int, int]:
@@ -24,21 +25,31 @@ class ReadOnlyFile(NamedTuple):
     flags: int
     offset: int
     identity: tuple[int, int]
+    survives_exec: bool
+
+    def is_open(self) -> bool:
+        """False if the descriptor has been closed, or now stands for another file."""
+        with contextlib.suppress(OSError):
+            return _identity(os.fstat(self.fd)) == self.identity
+        return False
 
     def reopen(self) -> None:
-        """Give this process an offset of its own under the same descriptor, if the host allows."""
+        """Give this process an offset of its own under the same descriptor, if the host allows.
+
+        A locked file stays as it is, because the lock would be lost.
+        """
         with contextlib.suppress(OSError):
-            if _identity(os.fstat(self.fd)) == self.identity:
+            if self.is_open() and "\nlock:" not in read_text(f"/proc/self/fdinfo/{self.fd}"):
                 own = os.open(f"/proc/self/fd/{self.fd}", self.flags & ~os.O_NOFOLLOW)
                 try:
-                    os.lseek(own, self.offset, os.SEEK_SET)
-                    os.dup2(own, self.fd, os.get_inheritable(self.fd))
+                    _lseek(own, self.offset, os.SEEK_SET)
+                    os.dup2(own, self.fd, self.survives_exec)
                 finally:
                     os.close(own)
 
 
 def read_only_files() -> list[ReadOnlyFile]:
-    """The regular files that this process has open only for reading, and has not locked."""
+    """The regular files that this process has open only for reading."""
     found = []
     with contextlib.suppress(OSError):
         for fd in map(int, os.listdir("/proc/self/fd")):
@@ -46,12 +57,9 @@ def read_only_files() -> list[ReadOnlyFile]:
                 flags = fcntl.fcntl(fd, fcntl.F_GETFL)
                 if flags & os.O_ACCMODE != os.O_RDONLY:
                     continue
-                status = os.fstat(fd)
-                if stat.S_ISREG(status.st_mode) and "\nlock:" not in read_text(
-                    f"/proc/self/fdinfo/{fd}"
-                ):
-                    offset = os.lseek(fd, 0, os.SEEK_CUR)
-                    found.append(ReadOnlyFile(fd, flags, offset, _identity(status)))
+                if stat.S_ISREG((status := os.fstat(fd)).st_mode):
+                    facts = _lseek(fd, 0, os.SEEK_CUR), _identity(status), os.get_inheritable(fd)
+                    found.append(ReadOnlyFile(fd, flags, *facts))
     return found
 
 

@@ -4,15 +4,11 @@ Past a cgroup's limit, allocating shared pages does not fail: it calls the OOM k
 look before they load ahead, and the trainer looks before it allocates `ring_bytes`.
 """
 
-import contextlib
+import ctypes
 import functools
 import mmap
-import os
 import resource
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from shmloader._os.linux.cgroups import find_cgroups
 from shmloader._os.linux.procfs import read_counters, read_text
@@ -25,8 +21,6 @@ from shmloader._sizes import format_size
 
 MEASURES_GROWTH = True
 _MiB = 1 << 20
-# Bits of an entry of /proc/self/pagemap.
-_PRESENT_OR_SWAPPED, _OF_A_FILE = 3 << 62, 1 << 61
 
 
 class HostMemory(portable.HostMemory):
@@ -100,13 +94,7 @@ def address_space() -> Headroom | None:
     return Headroom(max(limit - used, 0), "the address space limit (ulimit -v)")
 
 
-def written_pages(memory: mmap.mmap) -> np.ndarray[Any, Any]:
-    """For each page of a copy-on-write mapping, whether we wrote to it. All True if unknown."""
-    first = np.frombuffer(memory, np.uint8).ctypes.data // mmap.PAGESIZE
-    pages = -(-len(memory) // mmap.PAGESIZE)
-    with contextlib.suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
-        entries = np.frombuffer(os.pread(pagemap.fileno(), 8 * pages, 8 * first), "u8")
-        if len(entries) == pages:
-            mapped = entries & np.uint64(_PRESENT_OR_SWAPPED) != 0
-            return np.asarray(mapped & (entries & np.uint64(_OF_A_FILE) == 0))
-    return np.ones(pages, bool)
+def trim_heap() -> None:
+    """Give back the memory that malloc holds and the program has freed. Only glibc can."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))

@@ -34,15 +34,14 @@ def cpu_seconds(pid: int) -> float:
 def sleeps_on_its_own_locks(pid: int) -> bool:
     """Whether each thread but ours waits on a lock that only a thread of that process can free.
 
-    False if the main thread's wait has a timeout, as a back-off or a rate limit does.
+    False if any such wait has a timeout, as a back-off or a rate limit does.
     """
     folders = [f"/proc/{pid}/task/{thread}" for thread in _numbered(f"/proc/{pid}/task")]
     theirs = [it for it in folders if not read_text(f"{it}/comm").startswith("shmloader_")]
     calls = [read_text(f"{folder}/syscall").split() for folder in theirs]
-    main = read_text(f"/proc/{pid}/syscall").split()
-    has_no_timeout = main[4:5] == ["0x0"]
-    return has_no_timeout and all(
-        call[:1] == [_FUTEX_CALL] and int(call[2], 16) & _FUTEX_PRIVATE for call in calls
+    return bool(calls) and all(
+        call[:1] == [_FUTEX_CALL] and int(call[2], 16) & _FUTEX_PRIVATE and call[4] == "0x0"
+        for call in calls
     )
 
 

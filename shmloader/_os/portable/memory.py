@@ -72,5 +72,9 @@ def touched_bytes() -> int:
     return 0
 
 
+def trim_heap() -> None:
+    pass
+
+
 def address_space() -> Headroom | None:
     return None

@@ -8,6 +8,7 @@ from ctypes import wintypes
 from shmloader._os.portable import memory as portable
 from shmloader._os.portable.memory import Headroom as Headroom
 from shmloader._os.portable.memory import address_space as address_space
+from shmloader._os.portable.memory import trim_heap as trim_heap
 
 assert sys.platform == "win32"
 
