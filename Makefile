@@ -49,19 +49,20 @@ POSIX := PYTHONPATH=$(abspath build/posix/site) $(VENV)/bin/pytest -q -n 3
 
 test-posix-quick: build/posix/.package $(VENV)/.package
 	verify/cpp.sh portable
-	$(POSIX) -m 'not slow' tests/portable tests/test_batches.py tests/test_leases.py
+	$(POSIX) -m 'not slow' tests/portable tests/codec/test_batches.py tests/codec/test_leases.py
 
 test-posix: build/posix/.package $(VENV)/.package
 	verify/cpp.sh portable
 	$(POSIX) tests tests/portable
 
 # For a slow host: the tests of the transport that start few new interpreters.
-BROAD := $(addprefix tests/test_,$(addsuffix .py,batches batch_types collate deaths empty \
-	leases lifecycle options prefetch restarts bad_samples sample_errors shared_list stats))
+BROAD := $(foreach name,batches batch_types collate deaths empty leases lifecycle prefetch stats \
+	dataloader_arguments restarts bad_samples sample_errors shared_list, \
+	$(wildcard tests/*/test_$(name).py))
 
 test-large-pages: $(VENV)/.package
 	_SHMLOADER_PAGE_BYTES=65536 verify/cpp.sh clang
-	_SHMLOADER_PAGE_BYTES=65536 $(VENV)/bin/pytest -q -n 3 $(BROAD) tests/test_spawn.py
+	_SHMLOADER_PAGE_BYTES=65536 $(VENV)/bin/pytest -q -n 3 $(BROAD) tests/dataset/test_spawned_datasets.py
 
 build-windows: $(VENV)/.tools
 	scripts/hosts/windows.sh build
@@ -92,7 +93,7 @@ test-memory-limit: $(VENV)/.package
 # Uses the torch of $(PYTHON), in which shmloader and pytest must be installed. Needs no network.
 test-gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'this torch finds no GPU'"
-	$(PYTHON) -m pytest -q tests/test_cuda.py
+	$(PYTHON) -m pytest -q tests/device/test_cuda.py
 	$(PYTHON) -m benchmarks.gpu --out $(or $(OUT),benchmarks/results)/gpu.json
 
 lint: $(VENV)/.tools

@@ -18,12 +18,12 @@ import torch
 import shmloader
 from benchmarks import report
 from benchmarks.fresh import run_fresh
-from shmloader._advice.summary import advise
 from shmloader._cli.bench.consumer import read_every_byte
 from shmloader._cli.bench.measure import describe_host
 from shmloader._cli.bench.table import Row, columns, number, title
 from shmloader._cli.bench.workloads import WORKLOADS
-from shmloader._trainer.counters import Counters
+from shmloader._stats.counters import Counters
+from shmloader._stats.summary import advise
 
 _FIXED_COUNTS = [0, 1, 2, 4, 8, 16, 32, 64]
 _ROUNDS = 5

@@ -28,7 +28,7 @@ __all__ = [
 # Loaded on first use, so that `shmloader run` and `--help` do not wait for torch.
 _LAZY = {
     "RingContext": "_api.context",
-    "SharedList": "_api.shared_list",
+    "SharedList": "_shared.shared_list",
     "empty": "_codec.empty",
     "install": "_api.install",
     "make_loader": "_api.loader",
@@ -40,9 +40,9 @@ if _typing.TYPE_CHECKING:
     from shmloader._api.context import RingContext
     from shmloader._api.install import install, uninstall
     from shmloader._api.loader import make_loader
-    from shmloader._api.shared_list import SharedList
     from shmloader._api.stats import stats
     from shmloader._codec.empty import empty
+    from shmloader._shared.shared_list import SharedList
 else:
 
     def __getattr__(name: str) -> object:

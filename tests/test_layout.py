@@ -13,16 +13,8 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = Path(shmloader.__file__).parent
 NATIVE_LAYERS = ["os", "ipc", "batch", "python"]
 PYTHON_LAYERS = [
-    "",
-    "_os",
-    "_compat",
-    "_codec",
-    "_device",
-    "_worker",
-    "_trainer",
-    "_advice",
-    "_api",
-    "_cli",
+    *("", "_os", "_compat", "_codec", "_dataset", "_shared", "_seeding", "_device", "_worker"),
+    *("_start", "_pool", "_stats", "_recovery", "_loader", "_api", "_cli"),
 ]
 # Not the system's: Python, its libraries and the compiler supply these.
 LIBRARY_HEADER = re.compile(r"Python\.h|(pybind11|numpy)/.*|emmintrin\.h")
@@ -81,6 +73,7 @@ def imports():
 
 def layer_of(module):
     folder = [*module.split("."), "_api"][1]
+    folder = "_worker" if folder in ("_start", "_pool", "_stats", "_recovery", "_loader") else folder
     return PYTHON_LAYERS.index(folder if folder in PYTHON_LAYERS else "")
 
 
@@ -89,8 +82,6 @@ def test_imports_run_one_way(imports):
         for name in used:
             if name.partition(".")[0] == "shmloader":
                 assert layer_of(name) <= layer_of(module), f"{module} imports {name}"
-            if module.startswith("shmloader._trainer") and name.startswith("shmloader._worker"):
-                assert name == "shmloader._worker.config", f"{module} imports {name}"
     graphlib.TopologicalSorter(imports).prepare()  # Raises if there is a cycle.
 
 

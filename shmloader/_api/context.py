@@ -9,15 +9,15 @@ import torch
 
 from shmloader._api import fallback
 from shmloader._api.loader_hooks import hook_permanently
-from shmloader._api.options import Options
 from shmloader._compat import mp
 from shmloader._device.runtime import parse_device
+from shmloader._options import Options
 from shmloader._switches import check_switches
 
 if fallback.IS_IMPORTED:
-    from shmloader._trainer.adapter import Settings, worker_process
-    from shmloader._trainer.counters import Counters
-    from shmloader._trainer.queues import RingEvent, RingQueue
+    from shmloader._loader.driver import Settings, worker_process
+    from shmloader._loader.queues import RingEvent, RingQueue
+    from shmloader._stats.counters import Counters
     from shmloader._worker.config import Tolerance
     from shmloader._worker.main import main
 

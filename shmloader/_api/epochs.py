@@ -25,16 +25,16 @@ def begin_epoch(usual: Callable[[Any], Any], loader: Any, ring: Any, is_installe
         return usual(loader)
     iterator = usual(loader)
     if (ring or is_installed) and not is_on_stock() and get_worker_info() is None:
-        from shmloader._trainer.in_process import measure
+        from shmloader._loader.in_process import measure
 
         measure(iterator, loader, ring and ring._counters)
     return iterator
 
 
 def _adjust_workers(loader: Any, counters: Any) -> None:
-    from shmloader._advice.summary import model_of
-    from shmloader._advice.workers import next_count
     from shmloader._compat.iterator import allow_any_worker_count, forget_iterator
+    from shmloader._stats.summary import model_of
+    from shmloader._stats.workers import next_count
 
     if vars(loader).setdefault(_CHOSEN, loader.num_workers) != loader.num_workers:
         return

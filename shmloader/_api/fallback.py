@@ -5,8 +5,8 @@ import importlib
 import os
 
 from shmloader import _native
-from shmloader._api.options import Options
 from shmloader._errors import ShmLoaderError, warn
+from shmloader._options import Options
 from shmloader._switches import ring_is_off
 
 # Stock cannot do what these ask for, so a job with one of them could end otherwise.
@@ -19,7 +19,7 @@ def _import_the_ring() -> str:
     if not _native.IS_LOADED:
         return _native.problem()
     try:
-        for name in ("_trainer.adapter", "_worker.main"):
+        for name in ("_loader.driver", "_worker.main"):
             importlib.import_module(f"shmloader.{name}")
     except Exception as error:
         return _describe(error)

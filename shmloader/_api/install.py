@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from shmloader._api import fallback, loader_hooks
 from shmloader._api.context import RingContext
 from shmloader._api.loader_hooks import CONTEXT
-from shmloader._api.options import Options
+from shmloader._options import Options
 
 if fallback.IS_IMPORTED:
     from shmloader._compat.iterator import before_workers_start

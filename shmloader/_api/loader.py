@@ -10,13 +10,13 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from typing_extensions import Unpack
 
-from shmloader._advice.host import Host, first_count
 from shmloader._api.context import RingContext
 from shmloader._api.fallback import must_use_stock
 from shmloader._api.loader_hooks import ignore_install, keep_device, keep_ring
-from shmloader._api.options import Options
 from shmloader._compat import mp
 from shmloader._errors import warn
+from shmloader._options import Options
+from shmloader._stats.host import Host, first_count
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])

@@ -9,9 +9,9 @@ from shmloader._stats import Stats
 from shmloader._switches import ring_is_off
 
 if fallback.IS_IMPORTED:
-    from shmloader._advice.summary import summarize
     from shmloader._compat.iterator import persistent_iterator_is_intercepted
-    from shmloader._trainer.counters import Counters
+    from shmloader._stats.counters import Counters
+    from shmloader._stats.summary import summarize
 
 # Where wrappers keep the loader that has the workers: Accelerate, fastai, WebDataset, Fabric.
 _WRAPPED = ("base_dataloader", "fake_l", "pipeline", "_dataloader")

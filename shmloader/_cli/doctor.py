@@ -14,8 +14,8 @@ from shmloader import _native
 from shmloader._errors import SegmentError
 from shmloader._os import backing, commands, limits, memory
 from shmloader._sizes import format_size
+from shmloader._start.ranks import local_ranks
 from shmloader._switches import ring_is_off
-from shmloader._trainer.ranks import local_ranks
 
 # A trial times out on a batch well before this, so this limit is for other hangs.
 _TRIAL_SECONDS = 60

@@ -14,7 +14,7 @@ from shmloader._cli.run import SETTINGS
 
 if fallback.IS_IMPORTED:
     from shmloader._cli.reports import Reports
-    from shmloader._trainer.counters import observers
+    from shmloader._stats.counters import observers
 
 _ANNOUNCED = "_SHMLOADER_ANNOUNCED"
 

@@ -14,10 +14,10 @@ from typing import Any
 import torch.distributed
 
 from shmloader import _core
-from shmloader._advice.summary import summarize
 from shmloader._cli.trace import Trace
 from shmloader._compat.mp import Finalize
-from shmloader._trainer.counters import Counters
+from shmloader._stats.counters import Counters
+from shmloader._stats.summary import summarize
 
 # Their frames lie between a loop and the loader that it iterates.
 _WRAPPERS = ("shmloader", "torch", "accelerate", "tqdm", "fastprogress")

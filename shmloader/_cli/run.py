@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from shmloader._api.options import Options
+from shmloader._options import Options
 from shmloader._os import commands
 
 # in_child.py reads this variable, in every Python process below this one.

@@ -10,7 +10,7 @@ from time import perf_counter
 
 from shmloader import _core
 from shmloader._sizes import format_size
-from shmloader._trainer.stopwatch import Tracer
+from shmloader._stats.stopwatch import Tracer
 
 _MOST_HELD_EVENTS, _WRITE_SECONDS = 2000, 1.0
 # Perfetto cannot open a much larger file in a browser.

@@ -1,1 +1,1 @@
-"""The code that runs in a worker. The trainer imports only `config` from here."""
+"""A worker's set-up, queue ends, fetcher and pacing. The trainer needs only `config` from here."""

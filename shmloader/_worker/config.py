@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 # What every worker that does not fork has to import, whatever its dataset is.
 WORKER_MODULES = [
-    *("torch", "numpy.random", "shmloader._worker.main", "shmloader._trainer.starts"),
-    "shmloader._trainer.dataset_segment",
+    *("torch", "numpy.random", "shmloader._worker.main", "shmloader._start.methods"),
+    "shmloader._dataset.segment",
 ]
 
 

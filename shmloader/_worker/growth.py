@@ -5,7 +5,7 @@ import os
 from time import monotonic, thread_time
 
 from shmloader import _core
-from shmloader._codec.dataset.files import own_bytes
+from shmloader._dataset.files import own_bytes
 from shmloader._os import memory
 
 _LEAST_GROWTH = 64 << 20

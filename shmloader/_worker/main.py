@@ -17,12 +17,12 @@ from shmloader._codec.ownership import owned_bytes
 from shmloader._compat import worker_loop
 from shmloader._compat.messages import MessageShape
 from shmloader._os import signals
+from shmloader._recovery.replay import Replay
 from shmloader._worker import after_fork, children
 from shmloader._worker.config import Placeholder, Tolerance, WorkerConfig
 from shmloader._worker.fetcher import Fetching
 from shmloader._worker.pacing import Pacer
 from shmloader._worker.queues import ResultQueue, TaskQueue
-from shmloader._worker.replay import Replay
 from shmloader._worker.samples import ForgivingLoader, SampleLoader
 
 

@@ -11,8 +11,8 @@ from shmloader import _core
 from shmloader._codec.sample_errors import SampleError
 from shmloader._compat.worker_loop import loads_many_at_once
 from shmloader._indices import describe_indices, index_key, list_of
+from shmloader._seeding import random_states
 from shmloader._slowest import new_meter
-from shmloader._worker import random_states
 from shmloader._worker.spent_samples import SpentSamples
 
 

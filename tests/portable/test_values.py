@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 import shmloader
 from portable.jobs import SPAWN, open_handles
 from shmloader import SharedList, make_loader, stats
-from shmloader._codec.dataset import files
+from shmloader._dataset import files
 
 NAMES = {"pattern": pattern, "KiB": KiB, "MiB": MiB}
 

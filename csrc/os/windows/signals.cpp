@@ -15,7 +15,7 @@ BOOL WINAPI on_console_event(DWORD event) {
          survive_job_signal.load(std::memory_order_acquire)(JobSignal::kInterrupt);
 }
 
-// shmloader/_trainer/diagnostics.py knows this number.
+// shmloader/_pool/diagnostics.py knows this number.
 constexpr DWORD kStackRequest = 0xE0534D4C;
 
 LONG WINAPI resume_after_stack_request(EXCEPTION_POINTERS* exception) {

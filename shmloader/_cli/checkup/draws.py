@@ -16,7 +16,7 @@ from torch.utils.data import BatchSampler, get_worker_info
 
 from shmloader._cli.bench.consumer import checksum
 from shmloader._cli.checkup.probe import Finding, seed_alike, set_epoch, with_two_workers
-from shmloader._worker import random_states
+from shmloader._seeding import random_states
 
 # A series has at least so many batches, and so many samples.
 _LEAST_BATCHES, _LEAST_SAMPLES = 8, 96

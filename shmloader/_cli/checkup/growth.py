@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shmloader._cli.checkup.probe import Finding, with_two_workers
-from shmloader._trainer.dataset_size import why_copied
-from shmloader._trainer.diagnostics import TaskReader, describe_growth
+from shmloader._dataset.size import why_copied
+from shmloader._pool.diagnostics import TaskReader, describe_growth
 
 # The run ends once the workers have not grown for the first, or after the second.
 _SECONDS, _MOST_SECONDS = 4.0, 20.0

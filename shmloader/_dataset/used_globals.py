@@ -1,0 +1,291 @@
+"""Finds the global values that a function uses, so that a worker can be sent the trainer's.
+
+A function that goes by value has to see what it would in a forked worker. It uses its own globals,
+the attributes that it names of modules and classes, and what the program's other functions and
+objects use when it calls them. Every such value is sent, whether or not it has changed.
+"""
+
+import contextlib
+import functools
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from shmloader._compat import cloud, mp
+from shmloader._dataset.files import Call
+from shmloader._dataset.origins import Origin, origin_of
+from shmloader._dataset.places import Assignment, Place, own_or_new
+
+CachedFunction = type(functools.cache(len))
+_CODE = (type, FunctionType, CachedFunction, ModuleType)
+_SCALARS = (type(None), bool, int, float, complex, str, bytes)
+# These have nothing that another process could use, so the worker keeps its own.
+_PER_PROCESS: dict[type, Callable[[], object]] = {
+    type(make()): make for make in (threading.Lock, threading.RLock, threading.local)
+}
+# Code with one of these names may use any attribute.
+_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "attrgetter"}
+
+
+class _Holder(NamedTuple):
+    """A module or a class, or an object that cannot be sent whole."""
+
+    place: Place
+    parts: Mapping[str, Any]
+    is_direct: bool  # Whether a function that goes by value names it.
+
+
+class UsedGlobals:
+    """For one pickle. `goes_by_name` says whether a worker can look a class or a function up."""
+
+    def __init__(self, goes_by_name: Callable[[Any], bool]) -> None:
+        self._goes_by_name = goes_by_name
+        self._new: list[Assignment] = []
+        self._places: dict[Place, bool] = {}  # Those looked at, and whether as a direct use.
+        self._followed: dict[int, Any] = {}
+        self._holders: dict[tuple[Place, bool], _Holder] = {}
+        # The names in all the code that was followed, and in that which goes by value.
+        self._names: set[str] = set()
+        self._direct_names: set[str] = set()
+        # By id, the objects that stand for the worker's own.
+        self.stand_ins: dict[int, Call] = {}
+
+    def add(self, function: FunctionType) -> None:
+        """Call this for each function that goes by value. Raises if a global cannot be sent."""
+        self._follow_function(function, is_direct=True)
+        looked_at = -1
+        while looked_at != (looked_at := len(self._places) + len(self._names)):
+            for holder in list(self._holders.values()):
+                self._use_parts(holder)
+
+    def take(self, only_of: str | None = None) -> list[Assignment]:
+        """The assignments that have not been taken: all, or those to one module's globals."""
+        taken: list[Assignment] = []
+        left: list[Assignment] = []
+        for it in self._new:
+            is_wanted = only_of is None or (it.place.module, len(it.place.path)) == (only_of, 1)
+            (taken if is_wanted else left).append(it)
+        self._new = left
+        return taken
+
+    def _follow_function(self, function: FunctionType, is_direct: bool) -> None:
+        names = set(_names_in(function.__code__))
+        self._names |= names
+        self._direct_names |= names if is_direct else set()
+        module = module_of(function)
+        for name in cloud.globals_named_in(function.__code__) & function.__globals__.keys():
+            if module:
+                self._use(Place(module, (name,)), function.__globals__[name], is_direct)
+        for name in names & sys.modules.keys():  # It may import these as it runs.
+            if origin_of(name) is Origin.PROGRAM:
+                self._follow(sys.modules[name], False)
+        carried = function.__closure__, function.__defaults__, function.__kwdefaults__
+        self._look_inside(carried)
+        if module and not is_direct and self._goes_by_name(function):
+            place = Place(module, tuple(function.__qualname__.split(".")))
+            for name in ("__defaults__", "__kwdefaults__"):
+                if defaults := getattr(function, name):
+                    self._use(place.child(name), defaults, False)
+
+    def _follow(self, code: Any, is_direct: bool) -> None:
+        if isinstance(code, ModuleType):
+            if sys.modules.get(code.__name__) is code:
+                self._hold(Place(code.__name__), vars(code), is_direct)
+        elif isinstance(code, type):
+            for cls in filter(self._goes_by_name, code.__mro__):
+                if origin_of(cls.__module__) is not Origin.RUNTIME:
+                    place = Place(cls.__module__, tuple(cls.__qualname__.split(".")))
+                    self._hold(place, vars(cls), is_direct)
+        elif id(code) not in self._followed:
+            self._followed[id(code)] = code
+            if isinstance(code, CachedFunction):
+                self._look_inside(code.__wrapped__)
+            elif origin_of(code.__globals__.get("__name__")) is Origin.PROGRAM:
+                self._follow_function(code, is_direct=False)
+            elif origin_of(code.__module__) is Origin.PROGRAM:  # A library's decorator wraps it.
+                self._look_inside(vars(code).get("__wrapped__"))
+
+    def _hold(self, place: Place, parts: Mapping[str, Any], is_direct: bool) -> None:
+        self._holders[place, is_direct] = _Holder(place, parts, is_direct)
+
+    def _use_parts(self, holder: _Holder) -> None:
+        origin = origin_of(holder.place.module)
+        uses_any = origin is Origin.PROGRAM and bool(self._names & _ANY_ATTRIBUTE)
+        for name, value in list(holder.parts.items()):
+            is_special = name.startswith("__") and name.endswith("__")
+            if not (is_special or uses_any or name in self._names):
+                continue
+            place, is_direct = (
+                holder.place.child(name),
+                holder.is_direct and name in self._direct_names,
+            )
+            is_descriptor = hasattr(type(value), "__get__") and not isinstance(value, _CODE)
+            if is_special or (is_descriptor and holder.place.path):
+                for function in _functions_of(value):
+                    self._follow(function, False)
+            elif (
+                origin is not Origin.PROGRAM
+                and isinstance(value, _CODE)
+                and not _is_programs(value)
+            ):
+                self._follow(value, is_direct)
+            elif origin is not Origin.RUNTIME or type(value) in _SCALARS:
+                self._use(place, value, is_direct)
+
+    def _use(self, place: Place, value: Any, is_direct: bool) -> None:
+        is_new = place not in self._places
+        if not is_new and self._places[place] >= is_direct:
+            return
+        self._places[place] = is_direct
+        if make := _PER_PROCESS.get(type(value)):
+            value = Call(own_or_new, place, make, type(value).__name__)
+        elif type(value) not in _SCALARS and not self._is_ready(place, value, is_direct):
+            return
+        if is_new:
+            self._new.append(Assignment(place, self.stand_ins.get(id(value), value)))
+
+    def _is_ready(self, place: Place, value: Any, is_direct: bool) -> bool:
+        """Whether the value, or a stand-in, can be sent. This also follows all that is in it."""
+        if self._finds_stand_in(value, Origin.RUNTIME):
+            return True
+        try:
+            parts = self._try_to_pickle(value, is_direct)
+        except Exception as error:
+            if self._finds_stand_in(value, Origin.INSTALLED):
+                return True
+            if is_direct:
+                raise TypeError(f"it uses the global {place}, and {error}") from error
+            # Only functions with names use it, and those have the worker's own on stock too.
+            if isinstance(value, dict):
+                for name in [key for key in value if type(key) is str]:
+                    self._use(place.child(name), value[name], False)
+            else:
+                self._hold(place, getattr(value, "__dict__", {}), False)
+                self._follow(type(value), False)
+            return False
+        for key in parts.keys() & self._homes.keys():
+            if not self._finds_stand_in(part := parts[key], Origin.RUNTIME):
+                self._use_aliases(part, but_for=place)
+        return True
+
+    def _use_aliases(self, value: Any, but_for: Place) -> None:
+        """An object that has several names must still be one object in the worker."""
+        homes = self._homes[id(value)]
+        if _has_no_state(value):
+            self.stand_ins.setdefault(
+                id(value),
+                Call(
+                    own_or_new,
+                    homes[0],
+                    functools.partial(_blank, type(value)),
+                    type(value).__name__,
+                ),
+            )
+        for home in homes:
+            if home != but_for and home not in self._places:
+                sent = self.stand_ins.get(id(value), value)
+                self._new.append(Assignment(home, sent, is_alias=True))
+
+    def _finds_stand_in(self, value: Any, origin: Origin) -> bool:
+        for home in self._homes.get(id(value), ()):
+            if origin_of(home.module) is origin:
+                self.stand_ins.setdefault(id(value), Call(Place.get, home))
+                return True
+        return False
+
+    @functools.cached_property
+    def _homes(self) -> dict[int, list[Place]]:
+        """By id, the globals of all modules that refer to each object which could change."""
+        homes: dict[int, list[Place]] = {}
+        for module, held in sys.modules.copy().items():
+            # A shell keeps its last result in builtins, and its last error in sys.
+            if type(held) is ModuleType and module not in ("builtins", "__mp_main__"):
+                for name, value in vars(held).copy().items():
+                    if not issubclass(type(value), (*_CODE, *_SCALARS, tuple, BaseException)):
+                        homes.setdefault(id(value), []).append(Place(module, (name,)))
+        return homes
+
+    def _look_inside(self, value: Any) -> None:
+        # If it has to be sent and cannot be, the real pickle says what is wrong.
+        with contextlib.suppress(Exception):
+            self._try_to_pickle(value, False)
+
+    def _try_to_pickle(self, value: Any, is_direct: bool) -> dict[int, Any]:
+        """Follow the code that the value leads to. Returns, by id, all the objects in it."""
+        trial = _Trial()
+        try:
+            trial.dump(value)
+        finally:
+            for code in trial.code:
+                self._follow(code, is_direct and code is value)
+        return {key: part for key, (_, part) in trial.memo.copy().items()}
+
+
+class _Trial(pickle.Pickler):
+    """Writes nothing. It passes over large objects and over code, and keeps a list of the code."""
+
+    def __init__(self) -> None:
+        super().__init__(SimpleNamespace(write=len), 4)
+        self.code: list[Any] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if value is int:
+            return NotImplemented
+        if issubclass(kind, _CODE):
+            self.code.append(value)
+        elif kind is MethodType:
+            return int, (value.__self__, value.__func__)
+        elif not (
+            issubclass(kind, (np.ndarray, torch.Tensor))
+            or kind.__module__.startswith("multiprocessing.")
+            or (kind in mp.REDUCERS and kind is not functools.partial)
+        ):
+            return cloud.reduce_part(value)
+        return int, ()
+
+
+def module_of(function: FunctionType) -> str | None:
+    """The name of the module whose globals the function has, if a worker has such a module."""
+    names = function.__globals__
+    name: str = names.get("__name__", "")
+    is_its_own = getattr(sys.modules.get(name), "__dict__", None) is names
+    return name if is_its_own and (name == "__main__" or names.get("__spec__")) else None
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)
+
+
+def _functions_of(member: Any) -> list[FunctionType]:
+    """The functions behind a method, a property or the like."""
+    kinds = (staticmethod, classmethod, property, functools.cached_property)
+    if isinstance(member, kinds):
+        parts = [getattr(member, name, None) for name in ("__func__", "fget", "func")]
+    else:
+        parts = [member]
+    return [it for it in parts if type(it) is FunctionType]
+
+
+def _is_programs(code: Any) -> bool:
+    name = code.__name__ if isinstance(code, ModuleType) else code.__module__
+    return origin_of(name) is Origin.PROGRAM
+
+
+def _has_no_state(value: Any) -> bool:
+    bases = type(value).__mro__[:-1]
+    is_plain = all("__new__" not in vars(it) and "__slots__" not in vars(it) for it in bases)
+    return is_plain and not getattr(value, "__dict__", None)
+
+
+def _blank(cls: type) -> object:
+    return object.__new__(cls)

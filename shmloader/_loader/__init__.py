@@ -1,0 +1,1 @@
+"""Drives torch's iterator: its queues, its tasks and its `next()`."""

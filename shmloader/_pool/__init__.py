@@ -1,0 +1,1 @@
+"""The workers of one iterator, as the trainer holds and watches them."""

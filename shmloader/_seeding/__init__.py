@@ -1,0 +1,1 @@
+"""The random generators that get saved and restored."""

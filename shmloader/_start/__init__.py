@@ -1,0 +1,1 @@
+"""Starts a worker's process: by fork, spawn or forkserver, or from the template."""

@@ -1,0 +1,155 @@
+"""Predicts a loader's speed with other settings, by replaying its latest tasks and steps.
+
+The replay follows torch's iterator: the workers get the tasks in turn, the trainer takes the
+batches in order, and it sends one task for each batch that it takes. The time is then at least what
+the cores need for all the work.
+"""
+
+import itertools
+import math
+import statistics
+from dataclasses import dataclass, replace
+
+from shmloader._stats.history import Record
+from shmloader._stats.host import Host
+from shmloader._stats.profile import Times
+
+_REPLAYED_BATCHES = 400
+_MOST_WORKERS, _MOST_PREFETCH = 64, 64
+# What a batch costs the trainer once it comes from a worker.
+_RECEIVING_SECONDS = 30e-6
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Times are mean seconds for a batch."""
+
+    workers: int
+    prefetch: int
+    cores: float
+    worker_cores: float
+    epoch: int  # In batches.
+    cpu: float
+    io: float
+    collate: float
+    sending: float
+    step: float
+    sampler: float
+    receiving: float
+    trainer_cpu: float
+    # The latest tasks and steps, each as a multiple of their mean.
+    tasks: tuple[float, ...]
+    steps: tuple[float, ...]
+
+    @property
+    def work(self) -> float:
+        """The CPU time of a task."""
+        return self.cpu + self.collate + self.sending
+
+    @property
+    def core_bound(self) -> float:
+        return max(self.work / self.worker_cores, (self.work + self.trainer_cpu) / self.cores)
+
+    def seconds(self) -> float:
+        if not self.workers:
+            return self.work + self.io + self.step + self.sampler + self.receiving
+        tasks, steps = itertools.cycle(self.tasks), itertools.cycle(self.steps)
+        load, ahead = self.work + self.io, self.workers * self.prefetch
+        length, now = min(self.epoch, _REPLAYED_BATCHES), 0.0
+        for _ in range(epochs := _REPLAYED_BATCHES // length):
+            free_at, sent_at = [now] * self.workers, [now] * ahead
+            for number in range(length):
+                worker = number % self.workers
+                free_at[worker] = max(free_at[worker], sent_at[number]) + load * next(tasks)
+                now = max(now, free_at[worker]) + self.receiving + self.sampler
+                sent_at.append(now)
+                now += self.step * next(steps)
+        return max(now / length / epochs, self.core_bound)
+
+
+def _relative(values: list[float]) -> tuple[float, ...]:
+    mean = statistics.fmean(values or [0])
+    return tuple(value / mean for value in values) if mean > 0 else (1.0,)
+
+
+class Model:
+    """Make one only if `record` has a step and a task."""
+
+    def __init__(self, record: Record, host: Host, worker_bytes: int, batch_bytes: int) -> None:
+        latest, setup = record.latest, record.setup
+        self.setup, self.host, self.times = setup, host, Times.of(latest)
+        self._worker_bytes, self._batch_bytes = worker_bytes, batch_bytes
+        times, batches, tasks = self.times, latest["batches"], latest["tasks"]
+        # The step after the last batch before a `break` was not seen.
+        self.times = times = replace(times, step=times.step * batches / latest["steps"])
+        # Sending waits for a core as often as the rest does.
+        collate = max(times.collate - times.collate_io - times.collate_core_wait, 0)
+        queued = times.core_wait + times.collate_core_wait
+        on_cpu = 1 - queued / (queued + times.cpu + collate + times.sending or 1)
+        trainer_cpu = latest["cpu"] / (latest["cpu_wall"] or 1) * (times.total - times.startup)
+        if not setup.workers:
+            trainer_cpu = max(trainer_cpu - times.cpu - collate, 0)
+        self.now = Pipeline(
+            workers=setup.workers,
+            prefetch=(setup.prefetch or 2) if setup.in_order else _MOST_PREFETCH,
+            cores=host.cores,
+            worker_cores=min(record.worker_cores or math.inf, host.cores),
+            epoch=max(round(batches / latest["epochs"]), 1),
+            cpu=times.cpu / tasks,
+            io=(times.io + times.collate_io) / tasks,
+            collate=collate / tasks,
+            sending=times.sending * on_cpu / tasks,
+            step=times.step / batches,
+            sampler=times.sampler / batches,
+            receiving=times.receiving / batches,
+            trainer_cpu=trainer_cpu / batches,
+            tasks=_relative(record.tasks),
+            steps=_relative(record.steps),
+        )
+        self._seconds_now = self.now.seconds()
+
+    def gain(self, **changes: object) -> float:
+        """How many times as fast the loop would be with these fields of the Pipeline changed."""
+        now, times = self.now, self.times
+        then = replace(now, **changes)  # type: ignore[arg-type]
+        startup = times.startup
+        if not now.workers and then.workers:
+            then = replace(then, receiving=now.receiving + _RECEIVING_SECONDS)
+        elif now.workers and not self.setup.persistent:
+            startup *= then.workers / now.workers
+        running = (times.total - times.startup) * then.seconds() / self._seconds_now
+        return times.total / (startup + max(running, times.step) or math.inf)
+
+    def fits(self, workers: int, prefetch: int) -> bool:
+        """Whether what these settings add would take at most half of the free memory."""
+
+        def size(workers: int, prefetch: int) -> int:
+            return workers * (self._worker_bytes + prefetch * self._batch_bytes)
+
+        more = size(workers, prefetch) - size(self.setup.workers, self.setup.prefetch)
+        return self.host.free_bytes is None or more <= self.host.free_bytes // 2
+
+    def gains_by_workers(self, **changes: object) -> dict[int, float]:
+        counts = {
+            self.setup.workers or 1,
+            math.ceil(self.host.cores),
+            *(1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64),
+        }
+        most = max(min(_MOST_WORKERS, self.now.epoch), self.setup.workers)
+        possible = (
+            n
+            for n in sorted(counts)
+            if n == 1 or (n <= most and self.fits(n, self.setup.prefetch or 2))
+        )
+        return {n: self.gain(workers=n, **changes) for n in possible}
+
+    def gains_by_prefetch(self) -> dict[int, float]:
+        depths = [n for n in (4, 8, 16, 32, _MOST_PREFETCH) if n > self.now.prefetch]
+        possible = [self.now.prefetch, *(n for n in depths if self.fits(self.setup.workers, n))]
+        return {n: self.gain(prefetch=n) for n in possible}
+
+
+def cheapest(gains: dict[int, float], within: float = 1.05) -> tuple[int, float]:
+    """The lowest setting that is nearly as fast as the best, and its gain."""
+    best = max(gains.values())
+    return min((setting, gain) for setting, gain in gains.items() if gain * within >= best)

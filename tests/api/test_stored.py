@@ -1,0 +1,92 @@
+"""What checkpoints hold: pickles from earlier releases load, and new ones name nothing private.
+
+stored/format_1.pickle was written by release c57b6bf, after an epoch of each loader on the ring:
+
+    context    RingContext("fork", ring_bytes="2MiB", stall_warning=7)
+    made       make_loader(range(8), 4, num_workers=1, ring_bytes="2MiB")
+    given      DataLoader(range(8), 4, num_workers=1, multiprocessing_context=a 2 MiB RingContext)
+    stock      make_loader(range(8), 4, num_workers=1, transport="stock")
+    installed  DataLoader(range(8), 4, num_workers=1), under install(ring_bytes="4MiB")
+    stats      stats(made)
+"""
+
+import io
+import pickle
+import pickletools
+from pathlib import Path
+
+import pytest
+import torch
+from support.data import MiB
+from support.fresh import run_fresh
+from torch.utils.data import DataLoader
+
+import shmloader
+from shmloader import RingContext, make_loader
+
+FORMAT_1 = Path(__file__).parents[1] / "stored" / "format_1.pickle"
+
+
+def epoch(loader):
+    assert [batch.tolist() for batch in loader] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    stats = shmloader.stats(loader)
+    return stats.transport, stats.batches, stats.segment_bytes
+
+
+def use_format_1(stored_again):
+    stored = pickle.loads(FORMAT_1.read_bytes())
+    if stored_again:
+        stored = pickle.loads(pickle.dumps(stored))
+    assert repr(stored["context"]) == "RingContext('fork', ring_bytes=2097152, stall_warning=7)"
+    assert (stored["stats"].transport, stored["stats"].batches) == ("ring", 2)
+    assert epoch(stored["made"]) == epoch(stored["given"]) == ("ring", 2, 2 * MiB)
+    assert epoch(stored["installed"]) == ("stock", 0, 0)
+    shmloader.install(ring_bytes="4MiB")
+    assert epoch(stored["installed"]) == ("ring", 2, 4 * MiB)
+    return epoch(stored["stock"])
+
+
+@pytest.mark.parametrize("stored_again", [False, True])
+def test_format_1_loads_and_runs(stored_again):
+    assert run_fresh(use_format_1, stored_again) == ("stock", 0, 0)
+
+
+def our_names_in(value):
+    operations = pickletools.genops(pickle.dumps(value, 2))
+    return {name for op, name, _ in operations if op.name == "GLOBAL" and "shmloader" in name}
+
+
+def test_new_pickles_name_only_the_public_class():
+    shmloader.install()
+    try:
+        loaders = [
+            make_loader(range(8), 4),
+            make_loader(range(8), 4, num_workers=1),
+            DataLoader(range(8), 4, num_workers=1, multiprocessing_context=RingContext()),
+            DataLoader(range(8), 4, num_workers=1),
+        ]
+        for loader in loaders:
+            epoch(loader)
+            assert our_names_in(loader) == {"shmloader RingContext"}
+    finally:
+        shmloader.uninstall()
+
+
+class Tagged(RingContext):
+    pass
+
+
+def test_a_subclass_keeps_its_own_attributes():
+    context = Tagged("spawn", stall_warning=None)
+    context.tag = "mine"
+    twin = pickle.loads(pickle.dumps(context))
+    assert (type(twin), twin.tag, repr(twin)) == (Tagged, "mine", repr(context))
+
+
+@pytest.mark.skipif(not hasattr(torch.serialization, "safe_globals"), reason="needs torch 2.5")
+def test_torch_loads_a_context_once_its_class_is_allowed():
+    file = io.BytesIO()
+    torch.save(RingContext(ring_bytes=MiB), file)
+    with torch.serialization.safe_globals([RingContext]):
+        context = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert repr(context) == repr(RingContext(ring_bytes=MiB))
