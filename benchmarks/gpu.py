@@ -5,11 +5,9 @@ from __future__ import annotations
 import argparse
 import functools
 import json
-import os
 import statistics
 import sys
 import time
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,11 +19,10 @@ from benchmarks.fresh import Unfinished, run_fresh
 from shmloader._cli.bench.measure import describe_host
 from shmloader._cli.bench.table import Row, columns, number, title
 from shmloader._cli.bench.workloads import WORKLOADS
-from shmloader._device.registered import SWITCH
 
 _IMAGES = WORKLOADS["images"]
 _BATCHES, _ROUNDS = 120, 3
-_WAYS = {"staged": "0", "registered": "1"}  # With the value of SWITCH.
+_WAYS = ["staged"]  # Those that have targets.
 _SECONDS = 75  # For one number of workers.
 _LEAST_OF_BARE, _MOST_CPU_MS = 0.9, 0.3
 
@@ -33,7 +30,7 @@ _LEAST_OF_BARE, _MOST_CPU_MS = 0.9, 0.3
 def _measure(batches: Iterable[Any], length: int, device: str) -> Row:
     """The CPU time is the whole trainer's, so it includes any thread that copies for it.
 
-    An epoch's first third is left out: pipelines fill in it, and memory is registered.
+    An epoch's first third is left out: pipelines fill in it.
     """
     rates, cpu_ms, skipped = [], [], length // 3
     for _ in range(1 + _ROUNDS):
@@ -52,7 +49,6 @@ def _measure(batches: Iterable[Any], length: int, device: str) -> Row:
 
 def _rows(workers: int, device: str, batches: int) -> list[Row]:
     torch.set_num_threads(1)
-    warnings.filterwarnings("error", ".*batches are staged")  # It would measure the wrong path.
     measure = functools.partial(_measure, length=batches, device=device)
     dataset = _IMAGES.dataset(_IMAGES.pool(), batches)
     make = functools.partial(
@@ -69,12 +65,7 @@ def _rows(workers: int, device: str, batches: int) -> list[Row]:
         results["stock"] = measure(make(transport="stock", pin_memory=pins, timeout=30))
     except RuntimeError as error:  # As when /dev/shm is small.
         print(f"stock failed with {workers} workers: {error}", file=sys.stderr)
-    for name, switch in _WAYS.items():
-        os.environ[SWITCH] = switch
-        try:
-            results[name] = measure(make(device=device))
-        except RuntimeWarning as warning:
-            print(f"{name} failed with {workers} workers: {warning}", file=sys.stderr)
+    results["staged"] = measure(make(device=device))
     bare = results["bare pinned copy"]["gb_per_s"]
     return [
         {"workers": workers, "way": way, **it, "of_bare": it["gb_per_s"] / bare}

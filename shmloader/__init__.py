@@ -13,6 +13,7 @@ if _os_module.path.isfile(f"{__path__[0]}/../csrc/python/module.cpp"):
 
 __all__ = [
     "RingContext",
+    "RingLoader",
     "SegmentError",
     "SerializationError",
     "SharedList",
@@ -28,6 +29,7 @@ __all__ = [
 # Loaded on first use, so that `shmloader run` and `--help` do not wait for torch.
 _LAZY = {
     "RingContext": "_api.context",
+    "RingLoader": "_api.ring_loader",
     "SharedList": "_shared.shared_list",
     "empty": "_codec.empty",
     "install": "_api.install",
@@ -40,6 +42,7 @@ if _typing.TYPE_CHECKING:
     from shmloader._api.context import RingContext
     from shmloader._api.install import install, uninstall
     from shmloader._api.loader import make_loader
+    from shmloader._api.ring_loader import RingLoader
     from shmloader._api.stats import stats
     from shmloader._codec.empty import empty
     from shmloader._shared.shared_list import SharedList

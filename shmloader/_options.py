@@ -24,6 +24,15 @@ class Options:
     sample_timeout: float | None = None
     device: str | None = None  # RingContext checks it, as that takes torch.
 
+    @property
+    def replaces_workers(self) -> bool:
+        return bool(self.max_restarts or self.max_bad_samples)
+
+    @property
+    def watches_samples(self) -> bool:
+        """Whether an option needs to know which sample each worker is at."""
+        return self.replaces_workers or self.sample_timeout is not None
+
     def __post_init__(self) -> None:
         method, methods = self.start_method, multiprocessing.get_all_start_methods()
         try:

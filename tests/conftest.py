@@ -22,13 +22,15 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def end_leftover_workers():
+def no_worker_is_left():
     yield
     if multiprocessing.active_children():
         gc.collect()
-    for child in multiprocessing.active_children():
+    left = multiprocessing.active_children()
+    for child in left:
         child.kill()
         child.join()
+    assert not left, "this test has left processes running"
 
 
 @pytest.fixture(params=["fork", "spawn", "forkserver"])
@@ -36,8 +38,14 @@ def start_method(request):
     return request.param
 
 
+def pytest_addoption(parser):
+    parser.addoption("--start-method", default="fork", help="for tests that do not name one")
+
+
 @pytest.fixture(autouse=True, scope="session")
-def fork_by_default():
-    """Many tests use closures as datasets. Those that are about start methods name one."""
-    if "fork" in multiprocessing.get_all_start_methods():
-        multiprocessing.set_start_method("fork", force=True)
+def default_start_method(request):
+    method = request.config.getoption("--start-method")
+    if method in multiprocessing.get_all_start_methods():
+        multiprocessing.set_start_method(method, force=True)
+    if method == "forkserver":
+        multiprocessing.set_forkserver_preload(["torch", "pytest", "shmloader._loader.workers"])

@@ -73,7 +73,6 @@ def imports():
 
 def layer_of(module):
     folder = [*module.split("."), "_api"][1]
-    folder = "_worker" if folder in ("_start", "_pool", "_stats", "_recovery", "_loader") else folder
     return PYTHON_LAYERS.index(folder if folder in PYTHON_LAYERS else "")
 
 

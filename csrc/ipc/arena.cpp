@@ -222,7 +222,7 @@ void Arena::release_claims(const Claims& claims) {
   for (Run rest{0, granules_};
        const std::optional<Run> run = first_run(rest, 1, SIZE_MAX, claimed);) {
     // The worker may have died halfway through a commit, whose pages nothing would account for.
-    if (may_discard() && punches_holes() && segment_->discard(bytes_of(*run))) mark(*run, false);
+    if (shape_.grows && punches_holes() && segment_->discard(bytes_of(*run))) mark(*run, false);
     release(bytes_of(*run));
     rest = {run->end(), granules_ - run->end()};
   }
@@ -232,7 +232,7 @@ void Arena::release_claims(const Claims& claims) {
 void Arena::trim_to(std::size_t bytes, std::size_t owed) {
   const std::size_t committed = header_.committed.now() + owed;
   const std::size_t excess = committed - std::min(committed, used());
-  if (!may_discard() || excess <= bytes) return;
+  if (!shape_.grows || excess <= bytes) return;
   const std::size_t count = round_up(excess - bytes, granule()) / granule();
   punches_holes() ? punch_spare(count) : truncate_spare(count);
 }
@@ -248,7 +248,7 @@ void Arena::punch_spare(std::size_t count) {
       run = {run.first - 1, run.count + 1};
     }
     if (run.count > 0 && claim(run)) {
-      if (!may_discard()) return unclaim(run);
+      if (!shape_.grows) return unclaim(run);
       // Marked first, so that a worker which is killed in between leaves the count right.
       mark(run, false);
       if (!segment_->discard(bytes_of(run))) mark(run, true);

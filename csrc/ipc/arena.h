@@ -52,15 +52,6 @@ class Arena {
   void release(Range block);
   // Discards the spare memory that demand() does not justify.
   void trim() { trim_to(demand().spare_limit(shape_.depth, used())); }
-  // No page is discarded while the calls with true outnumber those with false. The trainer calls
-  // this while it holds the block that it cares for, so whoever claims that block next sees it.
-  void bar_discards(bool bars) { header_.bars.fetch_add(bars ? 1 : -1, std::memory_order_relaxed); }
-  // Whether far more is spare than the batches in flight could use, or than the host can afford.
-  bool is_oversized() const {
-    const std::size_t useful = 2 * shape_.depth * demand().batch_bytes() + kFragmentBytes;
-    const std::size_t kept = demand().spare_limit(shape_.depth, used()) + kSlackBytes;
-    return shape_.grows && spare() > std::max(kept, std::min(useful, demand().spare_cap()));
-  }
   // A worker calls this before its first allocate(), if the trainer may replace it.
   void keep_claims(const Segment& segment) { claims_.emplace(segment, granules_); }
   // The trainer calls this for each block that it receives from such a worker.
@@ -124,7 +115,6 @@ class Arena {
     std::atomic<std::uint32_t> punches_holes;
     std::atomic<std::uint32_t> closed;
     std::atomic<std::uint32_t> truncating;
-    std::atomic<std::int32_t> bars;
   };
 
   // Two bits for each of 64 granules.
@@ -150,7 +140,6 @@ class Arena {
   }
   std::size_t reach() const;
   std::size_t end_of_taken() const;
-  bool may_discard() const { return shape_.grows && !header_.bars.load(std::memory_order_relaxed); }
   template <class Bits>
   std::optional<Run> first_run(Run within, std::size_t least, std::size_t most, Bits bits) const;
   std::optional<Run> find_room(std::size_t count, bool may_grow) const;

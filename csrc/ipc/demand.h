@@ -50,8 +50,6 @@ class Demand {
   // The most that the host's free memory allows to be spare.
   void cap_spare(std::size_t bytes) { spare_cap_.store(bytes, kRelaxed); }
 
-  std::size_t spare_cap() const { return spare_cap_.load(kRelaxed); }
-
   // The reserve may stay spare however idle the loader is. One loader per trainer is allowed one.
   void set_reserve(std::size_t bytes) { reserve_.store(bytes, kRelaxed); }
   void allow_reserve(bool allowed) { may_reserve_.store(allowed, kRelaxed); }

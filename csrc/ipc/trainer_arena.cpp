@@ -103,12 +103,6 @@ void TrainerArena::attach(Message& message, const Claims* claims) {
   }
 }
 
-std::optional<std::size_t> TrainerArena::offset_of(std::span<const std::byte> bytes) const {
-  const std::shared_ptr<Lease> lease = leases_->find(bytes);
-  if (!lease) return std::nullopt;
-  return lease->offset() + static_cast<std::size_t>(bytes.data() - lease->data());
-}
-
 Bytes TrainerArena::as_private(Bytes bytes) {
   const std::shared_ptr<Lease> lease = leases_->find(bytes.span());
   if (!lease) return bytes;

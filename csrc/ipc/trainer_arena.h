@@ -20,9 +20,6 @@ class TrainerArena {
   // Returns memory that a forked child will not share: `bytes`, made copy-on-fork, or a copy.
   Bytes as_private(Bytes bytes);
 
-  // Where `bytes` lie in the arena, if they are in a block that the trainer holds.
-  std::optional<std::size_t> offset_of(std::span<const std::byte> bytes) const;
-
   // Call as each worker's endpoint closes. `cleanly` says that the worker signed off and has
   // exited.
   void note_worker_left(bool cleanly) { all_left_cleanly_ &= cleanly; }

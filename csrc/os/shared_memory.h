@@ -37,9 +37,6 @@ void prefault(std::span<std::byte> pages);
 // Asks for huge pages behind private memory. Only a hint. `pages` must start on a page boundary.
 void prefer_huge_pages(std::span<std::byte> pages);
 
-// A child that is forked from now on does not have these mapped pages.
-void keep_from_children(std::span<std::byte> pages);
-
 // Some bytes of a segment.
 struct Range {
   std::size_t offset;

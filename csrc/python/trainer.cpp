@@ -1,6 +1,5 @@
 #include "python/trainer.h"
 
-#include "ipc/second_mapping.h"
 #include "ipc/storage_segment.h"
 #include "ipc/warm_arena.h"
 #include "python/codec/leaves.h"
@@ -129,12 +128,6 @@ static void bind_segments(py::module_& m) {
   m.attr("MIN_CONTROL_BYTES") = kMinControlBytes;
   m.def("arena_table_bytes", Arena::table_bytes);
 
-  py::class_<SecondMapping>(m, "SecondMapping", py::buffer_protocol())
-      .def_buffer([](const SecondMapping& self) {
-        return py::buffer_info(reinterpret_cast<std::uint8_t*>(self.data()),
-                               static_cast<py::ssize_t>(self.size()));
-      });
-
   py::class_<TrainerArena, std::shared_ptr<TrainerArena>>(m, "TrainerArena")
       .def(py::init([](const PySegment& file, std::size_t size, bool grows, std::size_t depth) {
         const Arena::Shape shape{size, grows, depth};
@@ -142,15 +135,6 @@ static void bind_segments(py::module_& m) {
             Segment::open(file.segment.handle(), shape.segment_bytes()), shape));
       }))
       .def("fileno", [](const TrainerArena& self) { return self.arena().segment()->handle(); })
-      .def("offset_of",
-           [](const TrainerArena& self, std::uintptr_t address, std::size_t size) {
-             return self.offset_of({reinterpret_cast<const std::byte*>(address), size});
-           })
-      .def("map_again",
-           [](std::shared_ptr<TrainerArena> self, std::size_t offset, std::size_t size) {
-             return std::make_unique<SecondMapping>(std::move(self), Range{offset, size});
-           })
-      .def("is_oversized", [](const TrainerArena& self) { return self.arena().is_oversized(); })
       .def("claims_bytes",
            [](const TrainerArena& self) { return Claims::bytes_for(self.arena().granules()); })
       .def("shape", [](const TrainerArena& self) {

@@ -2,24 +2,25 @@
 
 import multiprocessing
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
 
 from shmloader._api import fallback
-from shmloader._api.loader_hooks import hook_permanently
+from shmloader._api.stored import migrate_loaders
 from shmloader._compat import mp
+from shmloader._compat.driven import under_construction
 from shmloader._device.runtime import parse_device
+from shmloader._loader.off_ring import OffRingDriver
 from shmloader._options import Options
 from shmloader._switches import check_switches
 
 if fallback.IS_IMPORTED:
-    from shmloader._loader.driver import Settings, worker_process
     from shmloader._loader.queues import RingEvent, RingQueue
+    from shmloader._loader.workers import choose_worker_count, worker_process
     from shmloader._stats.counters import Counters
-    from shmloader._worker.config import Tolerance
-    from shmloader._worker.main import main
 
 
 def _new_counters() -> Any:
@@ -44,8 +45,8 @@ class RingContext(BaseContext):
     """
 
     __module__ = "shmloader"
-    _needs_hooks = False  # Whether a loader from make_loader has this context, or it has a device.
-    _chooses_workers = False  # Whether that loader was given num_workers="auto".
+    _chooses_workers = False  # Whether its loader was given num_workers="auto".
+    _is_stock = False  # Whether its loader was given transport="stock", and a device.
 
     def __init__(
         self,
@@ -69,9 +70,6 @@ class RingContext(BaseContext):
             None if device is None else parse_device(device),
         )
         self._counters = _new_counters()
-        if device is not None:
-            self._needs_hooks = True  # With the ring turned off, the hooks move the batches.
-            hook_permanently()
 
     def __repr__(self) -> str:
         (_, method), *others = vars(self._options).items()
@@ -91,8 +89,8 @@ class RingContext(BaseContext):
         mine.update(state)
         stored = {name: mine.pop(f"_{name}") for name in vars(Options()) if f"_{name}" in mine}
         self._options, self._counters = Options(**stored), _new_counters()
-        if self._needs_hooks:
-            hook_permanently()
+        if mine.pop("_needs_hooks", False):
+            migrate_loaders()
 
     def get_start_method(self, allow_none: bool = False) -> str:
         # Without allow_none, multiprocessing would fix the default, and a later
@@ -108,13 +106,20 @@ class RingContext(BaseContext):
         return multiprocessing.get_context(method or self.get_start_method())
 
     def _is_off(self) -> bool:
-        return fallback.must_use_stock(self._options)
+        return self._is_stock or fallback.must_use_stock(self._options)
 
     def Queue(self, maxsize: int = 0) -> Any:
         return self.get_context().Queue(maxsize) if self._is_off() else RingQueue()
 
     def Event(self) -> Any:
-        return self.get_context().Event() if self._is_off() else RingEvent()
+        # An iterator makes one event, just before it makes its workers.
+        if self._is_off():
+            if self._options.device and (found := under_construction()):
+                OffRingDriver(found[0], self._options.device)
+            return self.get_context().Event()
+        if self._chooses_workers:
+            choose_worker_count(self._counters)
+        return RingEvent()
 
     def Process(
         self,
@@ -129,15 +134,11 @@ class RingContext(BaseContext):
         args, kwargs = tuple(args), dict(kwargs or {})
         process = None
         if not self._is_off():
-            options = self._options
-            tolerance = Tolerance(
-                options.max_restarts, options.max_bad_samples, options.sample_timeout
-            )
-            settings = Settings(
-                options.ring_bytes, options.stall_warning, tolerance, self._counters, options.device
-            )
             method = mp.standard_method(multiprocessing.get_context(self.get_start_method()))
-            process = worker_process(method, main, target, args, kwargs, settings)
+            options = replace(self._options, start_method=method)
+            process = worker_process(
+                target, args, kwargs, options, self._counters, self._chooses_workers
+            )
         if process is None:
             return self.get_context().Process(group, target, name, args, kwargs, daemon=daemon)
         process.name = name or process.name

@@ -19,7 +19,7 @@ def _import_the_ring() -> str:
     if not _native.IS_LOADED:
         return _native.problem()
     try:
-        for name in ("_loader.driver", "_worker.main"):
+        for name in ("_loader.workers", "_loader.in_process"):
             importlib.import_module(f"shmloader.{name}")
     except Exception as error:
         return _describe(error)
@@ -43,12 +43,10 @@ def obstacle() -> str:
     if found := _import_failure or _native.problem():
         return found
     from shmloader import _core
-    from shmloader._compat.iterator import check_iterator_class
-    from shmloader._compat.messages import check_worker_loop
+    from shmloader._compat.rehearsal import check_torch
 
     try:
-        check_iterator_class()
-        check_worker_loop()
+        check_torch()
         _core.bind_torch()  # Forked workers then need not each do it.
     except Exception as error:
         return _describe(error)

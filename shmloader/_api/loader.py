@@ -12,8 +12,7 @@ from typing_extensions import Unpack
 
 from shmloader._api.context import RingContext
 from shmloader._api.fallback import must_use_stock
-from shmloader._api.loader_hooks import ignore_install, keep_device, keep_ring
-from shmloader._compat import mp
+from shmloader._api.ring_loader import IGNORES_INSTALL, RingLoader
 from shmloader._errors import warn
 from shmloader._options import Options
 from shmloader._stats.host import Host, first_count
@@ -22,7 +21,8 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS = [name for name in vars(Options()) if name != "start_method"]
-_WORKERS_AT = 4  # The place of num_workers among the arguments after the dataset.
+# The places of num_workers and multiprocessing_context among the arguments after the dataset.
+_WORKERS_AT, _CONTEXT_AT = 4, 10
 
 
 class _NotInEveryTorch(TypedDict, total=False):
@@ -48,31 +48,43 @@ def _make_loader(dataset: Any, *args: Any, transport: str = "ring", **kwargs: An
         else:
             kwargs["num_workers"] = count
 
-    loader: DataLoader[Any] = DataLoader(dataset, *args, **kwargs)
-    ignore_install(loader)
+    given = args[_CONTEXT_AT] if len(args) > _CONTEXT_AT else kwargs.get("multiprocessing_context")
+    settings = given if isinstance(given, RingContext) and "device" not in chosen else ring
+    if transport == "stock" and not settings._options.device:
+        loader: Any = DataLoader(dataset, *args, **kwargs)
+    else:
+        loader = RingLoader(dataset, *args, **kwargs)
     if ring._options.max_bad_samples:
         if isinstance(dataset, IterableDataset):
             raise ValueError("max_bad_samples needs a map-style dataset: a stream has no indices")
         if transport == "stock" or not loader.num_workers:
             warn("max_bad_samples has no effect while a loader has no workers on the ring.")
-    given = loader.multiprocessing_context
     if transport == "stock":
-        if isinstance(given, RingContext):
-            loader.multiprocessing_context = given.get_context()
-            ring = ring if "device" in chosen else given
-        if ring._options.device:
-            keep_device(loader, ring)
-        return loader
-    if isinstance(given, RingContext) and not (chosen or is_auto or given._chooses_workers):
-        ring = given
-    elif given is not None:
-        options = given._options if isinstance(given, RingContext) else Options()
-        method = given.get_start_method(allow_none=True) and mp.standard_method(given)
-        ring = RingContext(**vars(replace(options, start_method=method, **chosen)))
+        return _on_stock(loader, settings._options.device)
+    if given is not None:
+        own = loader._shmloader_keep_ring  # It is the given one, or has the given start method.
+        is_as_given = not (chosen or is_auto or own._chooses_workers)
+        method = own.get_start_method() if own is given else own._options.start_method
+        ring = (
+            own
+            if is_as_given
+            else RingContext(**vars(replace(own._options, start_method=method, **chosen)))
+        )
     must_use_stock(ring._options)  # For its warning or its error, which should come now.
     if is_auto:
         ring._chooses_workers = True
-    keep_ring(loader, ring)
+    loader._keep(ring)
+    return loader
+
+
+def _on_stock(loader: Any, device: str | None) -> Any:
+    given = loader.multiprocessing_context
+    if device:
+        loader._keep_stock_with(device, given)
+        return loader
+    vars(loader)[IGNORES_INSTALL] = True
+    if isinstance(given, RingContext):
+        loader.multiprocessing_context = given.get_context()
     return loader
 
 
@@ -122,7 +134,7 @@ def make_loader(
     device: torch.device | str | int | None = None,
     **more: Unpack[_NotInEveryTorch],
 ) -> DataLoader[T]:
-    """A `torch.utils.data.DataLoader` whose workers send their batches through the ring.
+    """A `RingLoader`: a DataLoader whose workers send their batches through the ring.
 
     Takes every argument of DataLoader. Its `multiprocessing_context` picks the start method.
     `transport` is "ring", or "stock" for a plain DataLoader. The arguments after it are

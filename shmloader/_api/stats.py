@@ -4,12 +4,14 @@ from typing import Any
 
 from shmloader._api import fallback
 from shmloader._api.context import RingContext
-from shmloader._api.loader_hooks import context_for, own_ring
+from shmloader._api.patches import context_for
+from shmloader._compat.driven import driver_of
 from shmloader._stats import Stats
 from shmloader._switches import ring_is_off
 
 if fallback.IS_IMPORTED:
-    from shmloader._compat.iterator import persistent_iterator_is_intercepted
+    from shmloader._compat.iterator import kept_iterator
+    from shmloader._loader.driver import Driver
     from shmloader._stats.counters import Counters
     from shmloader._stats.summary import summarize
 
@@ -25,11 +27,15 @@ def stats(loader: Any) -> Stats:
     if why := fallback.obstacle():
         return Stats(transport="stock", verdict=f"The ring cannot work here: {why.rstrip('.')}.")
     context = context_for(loader, loader.multiprocessing_context)
-    on_ring = persistent_iterator_is_intercepted(loader)
-    if on_ring is None:
-        on_ring = isinstance(context, RingContext) and loader.num_workers > 0 and not ring_is_off()
+    if not loader.num_workers:
+        context = context or getattr(loader, "_shmloader_keep_ring", None)
+    is_ring = isinstance(context, RingContext) and not context._is_stock
+    if (running := kept_iterator(loader)) is not None:
+        on_ring = isinstance(driver_of(running), Driver)
+    else:
+        on_ring = is_ring and loader.num_workers > 0 and not ring_is_off()
     # A loader that a framework copied was never iterated itself, but shares the copy's context.
-    counters = Counters.find(loader) or getattr(context or own_ring(loader), "_counters", None)
+    counters = Counters.find(loader) or (context._counters if is_ring else None)
     if counters and (on_ring or not loader.num_workers):
         return summarize(counters, has_workers=on_ring)
     why = "is on stock" if loader.num_workers else "has no workers"

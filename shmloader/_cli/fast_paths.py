@@ -4,7 +4,7 @@ import json
 
 from shmloader import _core
 from shmloader._codec.collate import collate_into
-from shmloader._compat import collate, quick_next, tensors, worker_loop
+from shmloader._compat import collate, tensors, worker_loop
 from shmloader._os import IS_LINUX
 from shmloader._switches import hooks_are_off, ring_is_off
 
@@ -26,8 +26,7 @@ def main() -> None:
     paths = hooks | {
         "dlpack_exchange": (_core.has_dlpack_exchange(), "it needs torch 2.10 or later"),
         "native_collate": (native, unknown),
-        "collate_without_tensors": (native and worker_loop.SOURCE_ONLY_SENDS, unknown),
-        "no_profiler_label": (quick_next.label_is_skipped(), unknown),
+        "collate_without_tensors": (native and worker_loop.LOOP_ONLY_SENDS, unknown),
     }
     if ring_is_off():
         paths = dict.fromkeys(paths, (False, "SHMLOADER_TRANSPORT=stock"))

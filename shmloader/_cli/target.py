@@ -12,7 +12,7 @@ from typing import Any, Literal
 from torch.utils.data import DataLoader, IterableDataset
 
 import shmloader
-from shmloader._api.loader_hooks import ignore_install
+from shmloader._api.ring_loader import IGNORES_INSTALL
 from shmloader._api.stats import find_loader
 from shmloader._compat.iterator import forget_iterator
 
@@ -87,7 +87,7 @@ def variant(
     loader = copy.copy(source)
     given = source.multiprocessing_context
     method = given.get_start_method() if given else None
-    ignore_install(loader)
+    vars(loader)[IGNORES_INSTALL] = True
     forget_iterator(loader)
     loader.num_workers = workers
     if not workers:

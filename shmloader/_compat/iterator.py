@@ -1,96 +1,80 @@
 """The private names of torch's multi-process iterator, which torchdata's iterator shares."""
 
-from __future__ import annotations
-
 import contextlib
-import functools
-import inspect
-import itertools
 import operator
-import sys
-import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from shmloader._compat.driven import IteratorRef, constructors_on_stack
 from shmloader._compat.lookup import need, unsupported
-from shmloader._compat.quick_next import (
-    InProcessIterator,
-    QuickInProcessIterator,
-    QuickIterator,
-    WorkersIterator,
-    next_is_as_mirrored,
+
+WorkersIterator = need("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter")
+InProcessIterator = need("torch.utils.data.dataloader", "_SingleProcessDataLoaderIter")
+_ITERABLE = need("torch.utils.data", "dataloader._DatasetKind.Iterable")
+# An iterator has the first as it makes its workers, and the others once its first epoch has begun.
+EARLY_NAMES = (
+    *("_get_data", "_next_data", "_reset", "_shutdown_workers", "_worker_pids_set", "_next_index"),
+    *("_num_workers", "_prefetch_factor", "_persistent_workers", "_timeout", "_pin_memory"),
+    *("_dataset", "_dataset_kind", "_collate_fn", "_worker_init_fn", "_base_seed"),
 )
-
-_BaseIterator = need("torch.utils.data.dataloader", "_BaseDataLoaderIter")
-_ITERATOR_NAMES = (
-    *("_get_data", "_next_data", "_reset", "_shutdown_workers", "_worker_pids_set"),
-    *("_num_workers", "_prefetch_factor", "_persistent_workers", "_timeout", "_next_index"),
-    *("_dataset", "_collate_fn", "_worker_init_fn", "_pin_memory", "_base_seed"),
-)
-# These are set only once the workers have been made.
-_LATER_NAMES = ("_data_queue", "_rcvd_idx", "_workers", "_task_info")
+LATER_NAMES = ("_data_queue", "_rcvd_idx", "_workers", "_task_info")
 
 
-def _remove_worker_pids(key: int) -> None:
+def remove_worker_pids(key: int) -> None:
     need("torch.utils.data._utils", "signal_handling._remove_worker_pids")(key)
 
 
-def check_iterator_class() -> None:
-    """Raise if torch's iterator lacks a name. Once one has our queues, it is too late for stock."""
-    members = [member for cls in WorkersIterator.__mro__ for member in vars(cls).values()]
-    functions = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
-    used = (function.__code__.co_names for function in functions if inspect.isfunction(function))
-    known = set(dir(WorkersIterator)).union(*used)
-    for name in (*_ITERATOR_NAMES, *_LATER_NAMES):
-        if name not in known:
-            raise unsupported(f"{WorkersIterator.__name__}.{name}")
-    need("torch.utils.data._utils", "signal_handling._remove_worker_pids")
+def check_names(iterator: object, names: tuple[str, ...]) -> None:
+    for name in names:
+        if not hasattr(iterator, name):
+            raise unsupported(f"{type(iterator).__name__}.{name}")
 
 
-def _constructors_on_stack(depth: int | None) -> Iterator[dict[str, Any]]:
-    """The local variables of each `__init__` among this thread's callers, innermost first."""
-    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(2)), depth):
-        if frame.f_code.co_name == "__init__":
-            yield frame.f_locals
+@dataclass(frozen=True)
+class LoaderArguments:
+    """Those of DataLoader's arguments that decide how an iterator runs."""
+
+    workers: int
+    prefetch: int = 0
+    persistent: bool = False
+    is_stream: bool = False
+    in_order: bool = True
+    pins: bool = False
 
 
-class LoaderIterator:
-    """A weak reference to one iterator, with a method for each thing that we do to it."""
+class LoaderIterator(IteratorRef):
+    """Has a method for each thing that we do to an iterator with workers."""
 
     def __init__(self, iterator: Any, loader: Any) -> None:
-        for name in _ITERATOR_NAMES:
-            if not hasattr(iterator, name):
-                raise unsupported(f"{type(iterator).__name__}.{name}")
+        check_names(iterator, EARLY_NAMES)
+        super().__init__(iterator)
         # torch keeps worker pids by the iterator's id(). An earlier iterator with the same id may
         # have been interrupted before it removed its entry.
         with contextlib.suppress(ValueError):
-            _remove_worker_pids(id(iterator))
-        self._iterator = weakref.ref(iterator)
+            remove_worker_pids(id(iterator))
         self._loader = weakref.ref(loader)
-        self._when_gone: Callable[[], object] = lambda: None
-        self._is_torchs = type(iterator) is WorkersIterator
-        self.num_workers: int = operator.index(iterator._num_workers)
-        self.prefetch_factor: int = operator.index(iterator._prefetch_factor)
-        self.persistent: bool = bool(iterator._persistent_workers)
-        self.timeout: float = float(iterator._timeout)
-        self.in_order: bool = getattr(iterator, "_in_order", True)
-        self.pins: bool = getattr(iterator, "_pin_memory", False)
+        self.is_torchs = type(iterator) is WorkersIterator
+        self.timeout: float = iterator._timeout
+        self.persistent = bool(iterator._persistent_workers)
 
-    @classmethod
-    def under_construction(cls) -> LoaderIterator | None:
-        """Find the iterator whose `__init__` is calling us. A context is never told of it."""
-        for names in _constructors_on_stack(depth=9):
-            if isinstance(names.get("self"), _BaseIterator) and names.get("loader") is not None:
-                return cls(names["self"], names["loader"])
-        return None
+    def arguments(self) -> LoaderArguments:
+        iterator: Any = self._iterator()
+        return LoaderArguments(
+            operator.index(iterator._num_workers),
+            operator.index(iterator._prefetch_factor),
+            self.persistent,
+            iterator._dataset_kind == _ITERABLE,
+            getattr(iterator, "_in_order", True),
+            iterator._pin_memory,
+        )
 
     def is_being_constructed_here(self) -> bool:
         """Whether the iterator's `__init__` is among this thread's callers."""
         iterator = self._iterator()
-        callers = _constructors_on_stack(depth=None)
+        callers = constructors_on_stack(depth=None)
         return iterator is not None and any(names.get("self") is iterator for names in callers)
 
     @property
@@ -101,54 +85,40 @@ class LoaderIterator:
     def dataset(self) -> Any:
         return vars(self._iterator())["_dataset"]
 
-    @property
     def users_objects(self) -> dict[str, Any]:
         """What a worker that does not fork must be sent, under DataLoader's names."""
         state = vars(self._iterator())
         return {name: state[f"_{name}"] for name in ("dataset", "collate_fn", "worker_init_fn")}
 
-    def construct_again(self, loader: Any) -> None:
-        """In a forked child, give a persistent iterator workers of its own."""
+    def set_worker_count(self, count: int) -> None:
+        """Call this before the iterator has made its workers."""
+        vars(self._iterator())["_num_workers"] = count
+
+    def construct_again(self) -> None:
+        """Give a persistent iterator new workers, and with them a new driver."""
         iterator: Any = self._iterator()
+        loader = self.loader
         # A later epoch of persistent workers draws no seed, so the sampler's draws must not move.
         seeds = torch.Generator().manual_seed(iterator._base_seed)
-        self._when_gone()
+        self.end()
+        # If the construction is interrupted, the loader must not keep half an iterator.
+        forget_iterator(loader)
         vars(iterator).clear()
-        if type(iterator) is QuickIterator:
-            iterator.__class__ = WorkersIterator
+        iterator.__class__ = self._class
         usual, vars(loader)["generator"] = loader.generator, seeds
         try:
-            type(iterator).__init__(iterator, loader)
+            self._class.__init__(iterator, loader)
         finally:
             vars(loader)["generator"] = usual
+        loader._iterator = iterator
 
     def replace_worker(self, worker: int, process: object) -> None:
         vars(self._iterator())["_workers"][worker] = process
 
-    def last_delivered(self) -> int | None:
-        """The task whose batch `next_batch` has just returned. None if batches are not in order."""
-        state = vars(self._iterator())
-        return state["_rcvd_idx"] - 1 if self.in_order else None
-
-    def intercept(
-        self, next_batch: Callable[[], Any], wait: Callable[[], Any], reset: Callable[..., None]
-    ) -> None:
-        """Replace this one iterator's step, its wait for a result, and its start of an epoch."""
+    def last_in_order(self) -> int:
+        """The task whose batch `next_batch` has just returned, if batches come in order."""
         iterator: Any = self._iterator()
-        iterator._next_data, iterator._get_data, iterator._reset = next_batch, wait, reset
-        if self._is_torchs and next_is_as_mirrored():
-            iterator.__class__ = QuickIterator
-
-    def intercept_sampler(self, around: Callable[[Callable[[], Any]], Any]) -> None:
-        """`around(step)` takes the place of each step of the sampler."""
-        iterator: Any = self._iterator()
-        step = functools.partial(type(iterator)._next_index, weakref.proxy(iterator))
-        vars(iterator).setdefault("_next_index", functools.partial(around, step))
-
-    def when_gone(self, callback: Callable[[], None]) -> None:
-        """Call `callback` once, when the iterator is collected or `end` is called."""
-        self._when_gone = finalizer = weakref.finalize(self._iterator(), callback)
-        finalizer.atexit = False
+        return iterator._rcvd_idx - 1  # type: ignore[no-any-return]
 
     def end(self) -> None:
         """Do what collecting the iterator would do, while something still refers to it."""
@@ -157,27 +127,14 @@ class LoaderIterator:
         with contextlib.suppress(AttributeError):
             iterator._shutdown_workers()
         self._when_gone()
-        # These attributes hold batches: those that came before their turn, the pin thread's, and
-        # any that the functions given to `intercept` have taken.
-        for name in ("_task_info", "_data_queue", "_get_data", "_reset"):
+        # These hold batches: those that came before their turn, and the pin thread's.
+        for name in ("_task_info", "_data_queue"):
             vars(iterator).pop(name, None)
-
-    def next_batch(self) -> Any:
-        iterator: Any = self._iterator()
-        return type(iterator)._next_data(iterator)
-
-    def reset(self, *args: Any, **kwargs: Any) -> None:
-        iterator: Any = self._iterator()
-        type(iterator)._reset(iterator, *args, **kwargs)
 
     def results(self) -> Any:
         """The queue that the iterator reads: ours, or else the pin thread's."""
         iterator: Any = self._iterator()
         return iterator._data_queue
-
-    def turn_pinning_off(self) -> None:
-        """Call this before the iterator has started its workers."""
-        self.pins = vars(self._iterator())["_pin_memory"] = False
 
     def pin_thread_died(self) -> bool:
         thread = getattr(self._iterator(), "_pin_memory_thread", None)
@@ -188,16 +145,12 @@ class LoaderIterator:
         iterator: Any = self._iterator()
         if iterator._worker_pids_set:
             iterator._worker_pids_set = False
-            _remove_worker_pids(id(iterator))
-
-    @property
-    def is_torchs(self) -> bool:
-        return self._is_torchs
+            remove_worker_pids(id(iterator))
 
     def retire(self) -> None:
         """Have a persistent loader start new workers for its next epoch."""
         # torchdata's loader keeps its iterator, or state_dict() would lose its place in the epoch.
-        if self._is_torchs and self.is_kept_by_loader():
+        if self.is_torchs and self.is_kept_by_loader():
             forget_iterator(self._loader())
 
     def is_kept_by_loader(self) -> bool:
@@ -216,43 +169,15 @@ def allow_any_worker_count(loader: Any) -> None:
     vars(loader)["check_worker_number_rationality"] = bool
 
 
-def intercept_in_process(iterator: Any, wrap: Callable[..., tuple[Any, Any, Any]]) -> None:
-    """If this is torch's iterator for no workers, replace its fetcher, its step and its sampler's.
-
-    `wrap` takes the three and returns the three. None of them keeps the iterator alive.
-    """
-    state, cls = getattr(iterator, "__dict__", {}), type(iterator)
-    if cls is InProcessIterator and "_dataset_fetcher" in state:
-        weak = weakref.proxy(iterator)
-        steps = (functools.partial(method, weak) for method in (cls._next_data, cls._next_index))
-        names = "_dataset_fetcher", "_next_data", "_next_index"
-        state.update(zip(names, wrap(state["_dataset_fetcher"], *steps), strict=True))
-        if next_is_as_mirrored(cls):
-            iterator.__class__ = QuickInProcessIterator  # That saves more than the timing costs.
+def fetcher_of(iterator: Any) -> Any:
+    """None unless this is torch's iterator for no workers."""
+    return vars(iterator).get("_dataset_fetcher") if type(iterator) is InProcessIterator else None
 
 
-def persistent_iterator_is_intercepted(loader: Any) -> bool | None:
-    """For a loader whose workers are already running, whether they run on the ring."""
-    iterator = getattr(loader, "_iterator", None)
-    if not getattr(loader, "persistent_workers", False) or not isinstance(iterator, _BaseIterator):
-        return None
-    return "_get_data" in vars(iterator)
+def replace_fetcher(iterator: Any, fetcher: object) -> None:
+    iterator._dataset_fetcher = fetcher
 
 
-def before_workers_start(prepare: Callable[[Any], Callable[[], None]]) -> Callable[[], None]:
-    """Call `prepare(loader)` before each iterator is made, and call its result afterwards.
-
-    Returns a function that removes this hook.
-    """
-    original = WorkersIterator.__init__
-
-    @functools.wraps(original)
-    def init(iterator: Any, source: Any, *args: Any, **kwargs: Any) -> None:
-        finish = prepare(source)
-        try:
-            original(iterator, source, *args, **kwargs)
-        finally:
-            finish()
-
-    WorkersIterator.__init__ = init
-    return lambda: setattr(WorkersIterator, "__init__", original)
+def kept_iterator(loader: Any) -> Any:
+    """The iterator whose workers a persistent loader will use again, or None."""
+    return getattr(loader, "_iterator", None) if getattr(loader, "persistent_workers", 0) else None

@@ -116,9 +116,8 @@ def forkserver_preloads() -> bool:
     if modules != {"__main__"}:
         return bool(modules)
     # That is the default. It has an effect only in the Pythons that pass the script to the server.
-    passed_on = forkserver.ForkServer.ensure_running.__code__.co_consts
-    keys = spawn.get_preparation_data("")
-    return any(key.startswith("init_main_") and key in passed_on for key in keys)
+    passes_it_on = (3, 13, 8) <= sys.version_info < (3, 14) or sys.version_info >= (3, 14, 1)
+    return passes_it_on and "init_main_from_path" in spawn.get_preparation_data("")
 
 
 def start_forkserver(also_preload: str) -> str | None:

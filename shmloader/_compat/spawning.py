@@ -154,6 +154,6 @@ def run_process(launch: Launch) -> tuple[int, bool]:
     del vars(multiprocessing.current_process())["_inheriting"]
     code, is_spawned = process._bootstrap(parent_sentinel), process._start_method == "spawn"
     # Only in newer Pythons does a forkserver's child run its exit hooks.
-    if is_spawned or "_run_exitfuncs" in forkserver.main.__code__.co_names:
+    if is_spawned or hasattr(forkserver, "atexit"):
         atexit._run_exitfuncs()
     return code, is_spawned

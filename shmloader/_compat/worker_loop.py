@@ -1,10 +1,9 @@
 """The private names that torch's worker loop uses. Call these functions only in a worker."""
 
-import ast
-import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.utils.data import Subset
 
 from shmloader._compat.lookup import is_original, need
@@ -21,8 +20,8 @@ _DatasetKind = need("torch.utils.data", "dataloader._DatasetKind")
 _dataset = need("torch.utils.data", "dataset")
 _MapFetcher = need(_UTILS, "fetch._MapDatasetFetcher")
 _StreamFetcher = need(_UTILS, "fetch._IterableDatasetFetcher")
-# Every name that the first one's `fetch` uses, in the versions of torch that our fetcher mirrors.
-_MAP_FETCH_USES = {"auto_collation", "hasattr", "dataset", "__getitems__", "collate_fn"}
+# In these versions, the worker loop passes a collated batch to its queue, and to nothing else.
+LOOP_ONLY_SENDS = (2, 4) <= tuple(map(int, torch.__version__.split(".")[:2])) <= (2, 16)
 
 
 def wrap_signal_setup(wrapper: Callable[[Callable[[], None]], None]) -> None:
@@ -40,29 +39,25 @@ def forget_dataset() -> None:
     _worker._worker_info = None
 
 
-def _source_only_sends() -> bool:
-    """Whether this torch's source passes a collated batch to the queue, and to nothing else."""
-    try:
-        module, fetchers = inspect.getsource(_worker), inspect.getsource(_fetch)
-    except OSError:
-        return False
-    loop = module[max(module.find("\ndef _worker_loop("), 0) :]
-    names = [n for n in ast.walk(ast.parse(loop)) if isinstance(n, ast.Name) and n.id == "data"]
-    statements = {line.partition("#")[0].strip() for line in loop.splitlines()}
-    return (
-        fetchers.count(".collate_fn(") == fetchers.count("return self.collate_fn(data)\n")
-        and {"data = fetcher.fetch(index)", "data_queue.put((idx, data))"} <= statements
-        and sum(isinstance(name.ctx, ast.Load) for name in names) == 1
+def loop_only_sends(worker_loop: object) -> bool:
+    """Whether the loop does nothing with a fetched batch but put it on the queue."""
+    return LOOP_ONLY_SENDS and is_original(worker_loop, _worker, "_worker_loop")
+
+
+def _fetches_as_we_do() -> bool:
+    """Whether torch's fetcher only passes the samples to the collate function."""
+
+    class ManyAtOnce:
+        __getitems__ = staticmethod(tuple)
+
+    cases = [("ab", True, [1, 0], ["b", "a"]), ("ab", False, 1, "b"), (ManyAtOnce, True, [1], (1,))]
+    return all(
+        _MapFetcher(dataset, batched, lambda it: {"of": it}, False).fetch(task) == {"of": samples}
+        for dataset, batched, task, samples in cases
     )
 
 
-# Read once in the trainer, so that forked workers inherit the answer.
-SOURCE_ONLY_SENDS = _source_only_sends()
-
-
-def loop_only_sends(worker_loop: object) -> bool:
-    """Whether the loop does nothing with a fetched batch but put it on the queue."""
-    return SOURCE_ONLY_SENDS and is_original(worker_loop, _worker, "_worker_loop")
+_FETCHES_AS_WE_DO = is_original(_MapFetcher.fetch, _fetch, "fetch") and _fetches_as_we_do()
 
 
 def fetch_that_only_returns(cls: type) -> object:
@@ -70,7 +65,7 @@ def fetch_that_only_returns(cls: type) -> object:
     fetch: Any = vars(cls).get("fetch")
     if not is_original(fetch, _fetch, "fetch"):
         return None
-    return fetch if reads_a_stream(cls) or set(fetch.__code__.co_names) <= _MAP_FETCH_USES else None
+    return fetch if reads_a_stream(cls) or _FETCHES_AS_WE_DO else None
 
 
 def is_torchs_fetcher(fetcher: object) -> bool:

@@ -6,6 +6,7 @@ A leaf that the trainer keeps goes into shared memory, once for all workers. A l
 """
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,9 +26,11 @@ _WORKERS_TO_SHARE_ARRAYS = 6
 class DatasetSegment:
     """The part of a dataset that one iterator's workers share. Keep it until they have ended."""
 
-    def __init__(self, workers: int = 1, users_objects: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, workers: int = 1, users_objects: Callable[[], dict[str, Any]] = dict
+    ) -> None:
         self._workers = workers
-        self.users_objects = users_objects or {}  # To find the one that cannot be pickled.
+        self.users_objects = users_objects  # To find the one that cannot be pickled.
         self._storages = SharedStorages()
         self._arrays = ArraySnapshots()
 
@@ -82,7 +85,7 @@ class WorkerArgs:
         try:
             pickled = DatasetPickle(self._value)
         except Exception as error:
-            raise unpicklable(self._segment.users_objects, self._start_method, error) from error
+            raise unpicklable(self._segment.users_objects(), self._start_method, error) from error
         spool, self._open_files = pickled.write(self._segment.share(pickled))
         needed = pickled.untried_names
         self.question = Question.about(needed) if needed and self._may_ask else None

@@ -1,6 +1,5 @@
 """All that we ask of a device that has streams. No thread of ours may ask."""
 
-import contextlib
 import functools
 from typing import Any, Protocol
 
@@ -8,25 +7,17 @@ import torch
 
 from shmloader._errors import ShmLoaderError
 
-_NOT_REGISTERED = 713  # cudaErrorHostMemoryNotRegistered
-
 
 class Runtime(Protocol):
     """Work is queued on our own stream, and runs at some later time. All tensors are of bytes."""
 
     def pinned(self, size: int) -> torch.Tensor: ...
 
-    def register(self, address: int, size: int) -> str:
-        """Let the device read this memory. Returns why it cannot, or ""."""
-
-    def unregister(self, address: int) -> None:
-        """Does nothing if the address is not registered, so that it can be repeated."""
-
     def is_capturing(self) -> bool:
         """Whether a graph is being captured on the caller's stream. Any other call may spoil it."""
 
-    def copy(self, pieces: list[torch.Tensor]) -> torch.Tensor:
-        """The pieces, joined on the device. Each lies in one pinned tensor or one registration."""
+    def copy(self, source: torch.Tensor) -> torch.Tensor:
+        """A copy on the device of some pinned bytes."""
 
     def split(self, joined: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:
         """Copies on the device, each in a storage of its own."""
@@ -87,37 +78,13 @@ class TorchRuntime:
     def pinned(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
-    def register(self, address: int, size: int) -> str:
-        if self._device.type != "cuda":
-            return f"{self._device.type} has no call for that"
-        code = self._call(torch.cuda.cudart().cudaHostRegister, address, size, 0)
-        return f"cudaHostRegister failed with error {code}" if code else ""
-
-    def unregister(self, address: int) -> None:
-        if self._device.type != "cuda":
-            return
-        code = self._call(torch.cuda.cudart().cudaHostUnregister, address)
-        if code != _NOT_REGISTERED:
-            torch.cuda.check_error(code)
-
-    def _call(self, function: Any, *args: int) -> int:
-        with torch.cuda.device(self._device):
-            if code := int(function(*args)):
-                # The error would surface in the user's next CUDA call. Let it surface in this one.
-                with contextlib.suppress(RuntimeError):
-                    torch.zeros(1, device=self._device).add_(1)
-        return code
-
     def is_capturing(self) -> bool:
         return bool(getattr(self._module, "is_current_stream_capturing", bool)())
 
-    def copy(self, pieces: list[torch.Tensor]) -> torch.Tensor:
-        sizes = list(map(len, pieces))
+    def copy(self, source: torch.Tensor) -> torch.Tensor:
         with self._module.stream(self._stream):
-            joined = torch.empty(sum(sizes), dtype=torch.uint8, device=self._device)
-            for place, piece in zip(joined.split(sizes), pieces, strict=True):
-                place.copy_(piece, non_blocking=True)
-        return joined
+            place = torch.empty(len(source), dtype=torch.uint8, device=self._device)
+            return place.copy_(source, non_blocking=True)
 
     def split(self, joined: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:
         with self._module.stream(self._stream):

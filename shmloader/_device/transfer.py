@@ -1,7 +1,6 @@
 """One batch on its way to a device: staged in pinned memory, then started, then finished."""
 
 import ctypes
-import itertools
 from concurrent.futures import Executor
 from typing import Any
 
@@ -9,7 +8,6 @@ import torch
 
 from shmloader._device.containers import map_tensors
 from shmloader._device.regions import Region, is_plain, plainly_to, regions_of
-from shmloader._device.registered import RegisteredArena
 from shmloader._device.runtime import Runtime
 
 # All smaller regions of a batch go in one copy.
@@ -51,29 +49,21 @@ def _stage(regions: list[Region], pinned: torch.Tensor) -> None:
 
 
 class Transfer:
-    def __init__(
-        self,
-        batch: Any,
-        runtime: Runtime,
-        registered: RegisteredArena | None,
-        helper: Executor | None,
-    ) -> None:
+    def __init__(self, batch: Any, runtime: Runtime, helper: Executor | None) -> None:
         self._batch, self._runtime = batch, runtime
         self._tensors = _plain_tensors(batch)
         regions = regions_of(self._tensors)
         self._small = [it for it in regions if it.size < _SMALL_BYTES]
-        large = [it for it in regions if it.size >= _SMALL_BYTES]
-        self._large = [(it, registered and registered.pieces(it)) for it in large]
-        staged = self._small + [region for region, pieces in self._large if not pieces]
+        self._large = [it for it in regions if it.size >= _SMALL_BYTES]
+        staged = self._small + self._large
         size = sum(region.size for region in staged)
-        self._pinned = runtime.pinned(size) if size else torch.empty(0, device="cpu")
+        # What the copies read. It must stay alive until `event` has passed.
+        self.pinned = runtime.pinned(size) if size else torch.empty(0, device="cpu")
         self._staging = None
         if helper and size >= _THREAD_BYTES:
-            self._staging = helper.submit(_stage, staged, self._pinned)
+            self._staging = helper.submit(_stage, staged, self.pinned)
         else:
-            _stage(staged, self._pinned)
-        # What the copies read. It must stay alive until `event` has passed.
-        self.sources: list[Any] = [self._pinned, *(it for it in self._large if it[1])]
+            _stage(staged, self.pinned)
         self.event: Any = None
         self._on_device: list[torch.Tensor] = []
 
@@ -87,17 +77,17 @@ class Transfer:
         runtime, sizes = self._runtime, [region.size for region in self._small]
         moved, at = [], sum(sizes)
         if sizes:
-            joined = runtime.copy([self._pinned[:at]])
+            joined = runtime.copy(self.pinned[:at])
             moved = runtime.split(joined, sizes) if len(sizes) > 1 else [joined]
-        for region, pieces in self._large:
-            moved.append(runtime.copy(pieces or [self._pinned[at : at + region.size]]))
-            at += 0 if pieces else region.size
+        for region in self._large:
+            moved.append(runtime.copy(self.pinned[at : at + region.size]))
+            at += region.size
         self._on_device, self.event = moved, runtime.record()
 
     def finish(self, device: torch.device) -> Any:
         self._runtime.hand_over(self.event, self._on_device)
         moved: dict[int, torch.Tensor] = {}
-        regions = itertools.chain(self._small, (region for region, _ in self._large))
+        regions = self._small + self._large
         for region, on_device in zip(regions, self._on_device, strict=True):
             moved |= region.views_over(on_device)
         return _with_moved(self._batch, moved, device)

@@ -1,256 +1,275 @@
-"""Connects a loader's iterator to a WorkerPool.
+"""The one class that drives an iterator whose workers are on the ring.
 
-The iterator owns everything here, through its queues and through the methods that we replace on it.
-Nothing here holds the iterator strongly, so dropping the iterator ends its workers at once.
+    loop -> torch's __next__ -> Driver.next -> torch's _next_data -> Driver.next_result -> rings
+                                                                  -> Driver.next_indices -> sampler
+                                                                  -> TaskQueue.put -> rings
+
+The iterator owns its driver, and the driver refers to the iterator only weakly.
 """
 
 import functools
 import queue
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from time import perf_counter
+from typing import Any
 
+from shmloader._compat.driven import PlainDriver
 from shmloader._compat.iterator import LoaderIterator
 from shmloader._compat.messages import MessageShape
 from shmloader._dataset.segment import DatasetSegment, WorkerArgs
 from shmloader._dataset.size import why_copied
-from shmloader._errors import ShmLoaderError, warn
-from shmloader._loader.device_feed import DeviceFeed
+from shmloader._device.mover import Mover
+from shmloader._errors import warn
+from shmloader._loader.auto_workers import adjust_workers
 from shmloader._loader.interrupts import InterruptWatch
+from shmloader._loader.loader_state import LoaderState
 from shmloader._loader.pinning import PinnedResults
-from shmloader._loader.queues import ResultQueue, RingEvent, RingQueue, TaskQueue
+from shmloader._loader.queues import ResultQueue, RingQueue, TaskQueue
+from shmloader._loader.tasks import TaskTable
+from shmloader._options import Options
 from shmloader._pool.diagnostics import TaskReader
 from shmloader._pool.pool import WorkerPool
 from shmloader._pool.supervisor import Supervisor
-from shmloader._recovery.policy import Recovery, tolerance_for
+from shmloader._recovery.policy import Recovery
 from shmloader._recovery.successors import Successors
 from shmloader._start.methods import gains_from_template
 from shmloader._start.process import RingProcess
 from shmloader._start.script_check import ScriptCheck
 from shmloader._stats.counters import Counters
-from shmloader._stats.stopwatch import Setup, Stopwatch
-from shmloader._worker.config import Placeholder, Tolerance
+from shmloader._stats.stopwatch import Stopwatch
+from shmloader._worker.main import main
 
 # How long `iter()` waits for workers to import the script. After that, `next()` does.
 _SCRIPT_SECONDS = 60.0
 
 
-class Settings(NamedTuple):
-    ring_bytes: int | None
-    stall_warning: float | None
-    tolerance: Tolerance
-    counters: Counters
-    device: str | None
+class Driver(PlainDriver):
+    """Make it as the iterator makes its first worker. `options.start_method` must be set.
 
-
-def worker_process(
-    start_method: str,
-    main: Callable[..., None],
-    loop: Callable[..., object] | None,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    settings: Settings,
-) -> RingProcess | None:
-    """The process that will run `loop` through `main`. None if no argument is a queue of ours."""
-    given = (*args, *kwargs.values())
-    queues = sorted((q for q in given if isinstance(q, RingQueue)), key=lambda q: q.serial)
-    events = [event for event in given if isinstance(event, RingEvent)]
-    if not queues and not events:
-        return None
-    if loop is None or len(queues) != 2 or len(events) != 1 or queues[1].is_bound:
-        raise TypeError(
-            "RingContext serves DataLoader workers, each of which is given a task queue of "
-            "its own, one result queue and one event. Use multiprocessing for anything else."
-        )
-    # The result queue serves all the workers, so a loader makes it first.
-    (results, tasks), [done] = queues, events
-    if results.adapter is None:
-        results.adapter = IteratorAdapter(
-            (start_method, main), MessageShape.of(loop, args, kwargs), done, settings
-        )
-        results.bind(results.adapter.results)
-    adapter: IteratorAdapter = results.adapter
-    stand_ins = dict(zip(map(id, (tasks, results, done)), Placeholder, strict=True))
-    call = (
-        loop,
-        [stand_ins.get(id(value), value) for value in args],
-        {name: stand_ins.get(id(value), value) for name, value in kwargs.items()},
-    )
-    script_check = adapter.script_check if start_method != "fork" else None
-    worker_args = WorkerArgs(call, adapter.dataset, start_method, may_ask=bool(script_check))
-    recovery = adapter.recovery
-    resumption = recovery.first_resumption() if recovery else None
-    process = adapter.pool.add_worker(start_method, main, worker_args, adapter.dataset, resumption)
-    if script_check:
-        script_check.add(process, worker_args)
-    tasks.bind(recovery.add_worker(process.handle, call) if recovery else TaskQueue(process.handle))
-    done.handles.append(process.handle)
-    return process
-
-
-class IteratorAdapter:
-    """Make it while the iterator's `__init__` is running, as it finds the iterator on the stack."""
+    `counters` are the context's. With `chooses_workers`, the count may change between epochs.
+    """
 
     def __init__(
         self,
-        start: tuple[str, Callable[..., None]],
-        shape: MessageShape,
-        done: RingEvent,
-        settings: Settings,
-    ) -> None:
-        ring_bytes, stall_warning, tolerance, counters, device = settings
-        iterator = LoaderIterator.under_construction()
-        if iterator:
-            size, prefetch = iterator.num_workers, iterator.prefetch_factor
-            all_counters = Counters.all_for(iterator.loader, counters)
-        elif device:
-            raise ShmLoaderError(
-                "device= cannot be used here: shmloader does not know this iterator."
-            )
-        else:
-            _warn_of_unknown_iterator()
-            size, prefetch, all_counters = 1, 2, [counters]
-        tolerance = tolerance_for(tolerance, shape, iterator)
-        # Persistent workers start only once, so a template would save them nothing.
-        template = bool(iterator and not iterator.persistent and gains_from_template(start[0]))
-        causes = functools.partial(_why_copied, iterator)
-        tasks = TaskReader(shape.describe_task, shape.indices, shape.is_stream, causes)
-        self.pool = WorkerPool(size, prefetch, ring_bytes, all_counters, tasks, template, tolerance)
-        # A worker that can be replaced sends a report with each result.
-        sent = replace(shape, with_state=True) if tolerance.replaces_workers else shape
-        self.results = ResultQueue(self.pool, sent, supervised=iterator is not None)
-        self.dataset = DatasetSegment(size, iterator.users_objects if iterator else None)
-        self.script_check = ScriptCheck() if iterator else None
-        self.recovery: Recovery | None = None
-        if iterator and tolerance.replaces_workers:
-            successors = Successors(self.pool, iterator, start, self.dataset, done)
-            self.recovery = Recovery(self.pool, iterator, successors, tolerance, shape)
-            self.results.unwrap = self.recovery.unwrap
-        if iterator:
-            self._attach(iterator, stall_warning, shape, device)
-
-    def _attach(
-        self,
         iterator: LoaderIterator,
-        stall_warning: float | None,
         shape: MessageShape,
-        device: str | None,
+        result_queue: RingQueue,
+        options: Options,
+        counters: Counters,
+        chooses_workers: bool,
     ) -> None:
-        if device:
+        super().__init__(iterator)
+        self._iterator, self._shape, self._options = iterator, shape, options
+        self._method = str(options.start_method)
+        self._auto_counters = counters if chooses_workers else None
+        self._state = LoaderState.of(iterator.loader)
+        self._mover = Mover(options.device) if options.device else None
+        if self._mover:
             iterator.turn_pinning_off()
-        setup = Setup(
-            iterator.num_workers,
-            iterator.prefetch_factor,
-            iterator.persistent,
-            shape.is_stream,
-            iterator.in_order,
-            iterator.pins,
-        )
-        self._stopwatch = self.pool.stopwatch = stopwatch = Stopwatch(setup, self.pool)
-        for counters in self.pool.counters:
-            counters.watch(stopwatch)
-        check, recovery = functools.partial(self._check, iterator), self.recovery
-        supervisor = Supervisor(
-            self.pool,
-            self.results,
-            stopwatch,
-            iterator.timeout,
-            stall_warning,
-            check,
-            bool(recovery),
-        )
-        watch = InterruptWatch(iterator, self.pool.processes)
-        # The supervisor can hold batches. Only the iterator refers to it, so that
-        # `LoaderIterator.end` can free them.
-        reset = functools.partial(self._reset, iterator, supervisor, watch)
-        step, wait = watch.next_batch, supervisor.next_result
-        if recovery:
-            step = functools.partial(recovery.next_batch, step)
-            wait = functools.partial(recovery.next_result, wait)
-        step = functools.partial(stopwatch.next_batch, step)
-        if not device:
-            iterator.intercept(step, wait, reset)
-            iterator.when_gone(self.pool.shut_down)
-            return
-        # The stopwatch takes the mover's time for the step's: most of it is a wait for the device.
-        feed = DeviceFeed(device, self.pool, supervisor, shape, iterator.in_order)
-        iterator.intercept(*feed.around(step, wait, reset))
-        iterator.when_gone(feed.shut_down)
+        self._arguments = arguments = iterator.arguments()
+        all_counters = Counters.all_for(iterator.loader, counters)
 
-    def _reset(
-        self,
-        iterator: LoaderIterator,
-        supervisor: Supervisor,
-        watch: InterruptWatch,
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        """The start of an epoch. The iterator's `__init__` calls it for the first."""
-        if self.pool.is_inherited and iterator.is_torchs:
-            iterator.construct_again(iterator.loader)
+        causes = functools.partial(_why_copied, iterator)
+        reader = TaskReader(shape.describe_task, shape.indices, shape.is_stream, causes)
+        # Persistent workers start only once, so a template would save them nothing.
+        from_template = not arguments.persistent and gains_from_template(self._method)
+        self.pool = pool = WorkerPool(
+            arguments.workers, arguments.prefetch, options, all_counters, reader, from_template
+        )
+        self._stopwatch = Stopwatch(arguments, pool)
+        for each in all_counters:
+            each.watch(self._stopwatch)
+
+        self._tasks = TaskTable(arguments.in_order)
+        self._dataset = DatasetSegment(arguments.workers, iterator.users_objects)
+        self._script_check = ScriptCheck()
+        self._recovery = self._new_recovery(all_counters) if options.replaces_workers else None
+        self._results = ResultQueue(pool, shape, self._recovery, supervised=True)
+        self._result_queue, result_queue.role = result_queue, self._results
+        self._supervisor: Supervisor | None = None  # Made once the workers have started.
+        self._is_between_epochs = False
+        self._last_result_id = 0
+
+        self._interrupts = InterruptWatch(iterator, pool.processes, self.end)
+        iterator.when_gone(_shut_down, pool, self._mover)
+        iterator.hand_to(self)
+
+    def _new_recovery(self, counters: list[Counters]) -> Recovery:
+        pool, tasks, known_bad = self.pool, self._tasks.open_tasks, self._state.known_bad
+        successors = Successors(pool, self._iterator, self._method, self._dataset, self._stopwatch)
+        return Recovery(pool, tasks, successors, self._options, self._shape, known_bad, counters)
+
+    def add_worker(self, call: Any) -> tuple[RingProcess, TaskQueue]:
+        """`call` is the worker loop with its arguments. The iterator starts the process."""
+        is_pickled = self._method != "fork"
+        args = WorkerArgs(call, self._dataset, self._method, may_ask=is_pickled)
+        recovery = self._recovery.add_worker(call) if self._recovery else None
+        process = self.pool.add_worker(self._method, main, (args, recovery), keep=self._dataset)
+        if is_pickled:
+            self._script_check.add(process, args)
+        self._stopwatch.add(process.handle.endpoint, process.handle.index)
+        return process, TaskQueue(self.pool, process.handle.index, self._tasks, self._recovery)
+
+    def next(self) -> Any:
+        if self._mover:
+            # The stopwatch takes the mover's time for the step's: it mostly waits for the device.
+            return self._mover.next_batch(self._next_on_host, self._upcoming_batches)
+        return self._next_on_host()
+
+    def _next_on_host(self) -> Any:
+        self._stopwatch.enter_next()
+        try:
+            self._interrupts.enter_next()
+            batch = self._iterator.next_batch()
+        except StopIteration:
+            self._stopwatch.end_epoch()
+            raise
+        except KeyboardInterrupt:
+            self._interrupts.was_interrupted_in_next = True
+            raise
+        finally:
+            self._interrupts.is_in_next = False
+        in_order = self._arguments.in_order
+        task_id = self._iterator.last_in_order() if in_order else self._last_result_id
+        if (task := self._tasks.deliver(task_id)) and self._recovery:
+            self._recovery.deliver(task)
+        self._stopwatch.leave_next()
+        return batch
+
+    def next_result(self) -> Any:
+        """The next answer of any worker, which torch keeps until its turn."""
+        assert self._supervisor
+        began = perf_counter()
+        item = self._supervisor.next_result(self._check)
+        if self.pool.inbox.end_wait():
+            self._warn_of_shortage(self._supervisor, item)
+        self._note_arrival(item)
+        self._last_result_id = item[0]
+        self._stopwatch.note_wait(began, perf_counter())
+        return item
+
+    def next_indices(self) -> Any:
+        began = perf_counter()
+        try:
+            return self._iterator.next_indices()
+        except StopIteration:
+            if not self._arguments.persistent:
+                self.pool.inbox.note_last_task()
+            raise
+        finally:
+            self._stopwatch.note_sampler(began)
+
+    def _note_arrival(self, item: Any) -> None:
+        if self._mover and self._shape.is_batch(item):  # Only the mover looks at batches early.
+            self._tasks.note_batch(item[0], self._shape.content(item))
+
+    def _upcoming_batches(self) -> list[Any]:
+        """This moves neither the iterator, nor its sampler, nor any state that it saves."""
+        for item in self._supervisor.arrived() if self._supervisor else ():
+            self._note_arrival(item)
+        return self._tasks.upcoming_batches()
+
+    def begin_epoch(self, *args: Any, **kwargs: Any) -> None:
+        """The iterator's `__init__` calls this for the first epoch."""
+        if self._supervisor is None:
+            self._supervisor = self._supervise_new_workers()
+        elif self._needs_other_workers():
+            self._iterator.construct_again()
             return
-        if supervisor.source is None:
-            self._workers_started(iterator, supervisor)
         else:
-            if supervisor.between_epochs:
-                # An interrupt cut the last reset short. The iterator would take the workers'
-                # answers to that reset for answers to this one, and then old batches for new ones.
-                supervisor.discard_results()
-            self.dataset.refresh()
-        supervisor.set_between_epochs(True)
-        if self.recovery:
-            self.recovery.before_epoch()
-        self._stopwatch.start_epoch(functools.partial(iterator.reset, *args, **kwargs))
-        if self.recovery:
-            self.recovery.begin_epoch()
-        supervisor.set_between_epochs(False)
+            self._end_last_epoch(self._supervisor)
+        self._is_between_epochs = True
+        if self._recovery:
+            self._recovery.before_epoch()
+        with self._stopwatch.starting_an_epoch():
+            self._iterator.reset(*args, **kwargs)
+        if self._recovery:
+            self._recovery.begin_epoch()
+        self._is_between_epochs = False
+        self._supervisor.begin_epoch()
         self.pool.begin_epoch()
-        watch.begin_epoch()
+        self._interrupts.begin_epoch()
 
-    def _workers_started(self, iterator: LoaderIterator, supervisor: Supervisor) -> None:
+    def _supervise_new_workers(self) -> Supervisor:
+        iterator, dataset = self._iterator, self._dataset
         iterator.mute_sigchld()
-        source = iterator.results()
-        pinned = isinstance(source, queue.Queue)
-        supervisor.source = PinnedResults(source) if pinned else source
-        if pinned:
+        self._result_queue.add_worker = None  # The pin thread must not keep us alive.
+        source: Any = self._results
+        if isinstance(pinned := iterator.results(), queue.Queue):
+            source = PinnedResults(pinned)
             self.pool.inbox.note_copies()
-        assert self.script_check
-        self.script_check.wait(min(iterator.timeout or _SCRIPT_SECONDS, _SCRIPT_SECONDS))
-        dataset = self.dataset
+        self._script_check.wait(min(iterator.timeout or _SCRIPT_SECONDS, _SCRIPT_SECONDS))
         dataset.workers_started()
-        at_its_end = None if iterator.persistent else self.pool.inbox.note_last_task
-        iterator.intercept_sampler(functools.partial(self._stopwatch.next_indices, at_its_end))
         if not iterator.persistent:
             # There is no later epoch to refresh it for. From now on only the handles keep it.
-            self.dataset = DatasetSegment()
+            self._dataset = DatasetSegment()
         if dataset.refusal:
             warn(f"each worker gets its own copy of some of the dataset: {dataset.refusal}.")
+        return Supervisor(self.pool, source, self._results.put, iterator.timeout, self._options)
 
-    def _check(self, iterator: LoaderIterator) -> None:
-        assert self.script_check
+    def _needs_other_workers(self) -> bool:
+        """A forked child cannot use its parent's, and num_workers="auto" may want another count."""
+        iterator, counters = self._iterator, self._auto_counters
+        if not (iterator.is_torchs and iterator.is_kept_by_loader()):
+            return False
+        return self.pool.is_inherited or bool(
+            counters and adjust_workers(iterator.loader, counters)
+        )
+
+    def _end_last_epoch(self, supervisor: Supervisor) -> None:
+        if self._mover:
+            self._mover.end_epoch()
+        self._tasks.drop_batches()
+        if self._is_between_epochs:
+            # An interrupt cut the last reset short. The iterator would take the workers' answers
+            # to that reset for answers to this one, and then an old epoch's batches for new ones.
+            supervisor.discard_results(self._check)
+        self._dataset.refresh()
+
+    def _check(self) -> None:
+        """Raises if the workers can no longer answer. A wait calls it several times a second."""
+        pool, stopwatch = self.pool, self._stopwatch
         try:
-            self.script_check.poll()
+            self._script_check.poll()
         except Exception as error:
-            self.pool.fail(error)
+            pool.fail(error)
         try:
-            self.pool.check(self.recovery.survive if self.recovery else None)
+            pool.check(self._recovery.survive if self._recovery else None)
         except Exception:
-            if self.pool.failure:
-                iterator.retire()
+            if pool.failure:
+                self._iterator.retire()
             raise
-        if iterator.pin_thread_died():
+        if self._iterator.pin_thread_died():
             raise RuntimeError("Pin memory thread exited unexpectedly")
+        stopwatch.collect()
+        if not stopwatch.is_starting:
+            stopwatch.worker_cores = pool.worker_cores() or stopwatch.worker_cores
+        if "growth" not in self._state.warned_of and (growth := pool.describe_growth()):
+            self._state.warn_once("growth", growth)
+
+    def _warn_of_shortage(self, supervisor: Supervisor, item: Any) -> None:
+        cure = "Raise that limit, or lower num_workers, prefetch_factor or the batch size."
+        try:
+            for handle in self.pool.handles:
+                if reason := handle.endpoint.shortage():
+                    self._state.warn_once("shortage", f"worker {handle.index} {reason}. {cure}")
+        except BaseException:
+            supervisor.put_back(item)  # The program has made this warning an error.
+            raise
+
+    def end(self) -> None:
+        """End the workers and free the batches, while something still refers to the iterator."""
+        self._iterator.end()
+        self._supervisor = None
+        self._tasks.drop_batches()
 
 
-def _why_copied(iterator: LoaderIterator | None) -> str:
-    return why_copied(iterator and iterator.dataset)
+def _why_copied(iterator: LoaderIterator) -> str:
+    return why_copied(iterator.dataset)
 
 
-@functools.cache
-def _warn_of_unknown_iterator() -> None:
-    warn(
-        "these workers were not started by a DataLoader iterator that shmloader knows. Batches "
-        "still use the ring, but stall_warning and the waiting time in stats() will not work, and "
-        "a worker's death may be reported without its cause."
-    )
+def _shut_down(pool: WorkerPool, mover: Mover | None) -> None:
+    try:
+        if mover:
+            mover.end_epoch()
+    finally:
+        pool.shut_down()

@@ -6,24 +6,45 @@ from typing import Any
 
 from shmloader import _core
 from shmloader._compat import worker_loop
-from shmloader._compat.iterator import intercept_in_process
+from shmloader._compat.iterator import LoaderArguments, fetcher_of, replace_fetcher
+from shmloader._loader.off_ring import OffRingDriver
 from shmloader._slowest import new_meter
 from shmloader._stats.counters import Counters
-from shmloader._stats.stopwatch import Setup, Stopwatch
+from shmloader._stats.stopwatch import Stopwatch
 
 _COLLECT_SECONDS = 0.2
 
 
-def measure(iterator: Any, loader: Any, contexts: Counters | None) -> None:
-    def wrap(fetcher: Any, next_batch: Any, next_indices: Any) -> tuple[Any, Any, Any]:
-        timed = _TimedFetcher(fetcher)
-        for each in Counters.all_for(loader, contexts):
-            each.watch(timed.watch)
-        timed.watch.start_epoch(lambda: None)
-        step = functools.partial(timed.watch.next_batch, next_batch)
-        return timed, step, functools.partial(timed.watch.next_indices, None, next_indices)
+class InProcessDriver(OffRingDriver):
+    """For an iterator of which `fetcher_of` knows. `contexts` are the counters of its context."""
 
-    intercept_in_process(iterator, wrap)
+    def __init__(
+        self, iterator: Any, loader: Any, contexts: Counters | None, device: str | None
+    ) -> None:
+        fetcher = _TimedFetcher(fetcher_of(iterator))
+        self._stopwatch = fetcher.watch
+        for each in Counters.all_for(loader, contexts):
+            each.watch(self._stopwatch)
+        with self._stopwatch.starting_an_epoch():
+            replace_fetcher(iterator, fetcher)
+        super().__init__(iterator, device)
+
+    def _next_on_host(self) -> Any:
+        self._stopwatch.enter_next()
+        try:
+            batch = self._plain.next_batch()
+        except StopIteration:
+            self._stopwatch.end_epoch()
+            raise
+        self._stopwatch.leave_next()
+        return batch
+
+    def next_indices(self) -> Any:
+        began = perf_counter()
+        try:
+            return self._plain.next_indices()
+        finally:
+            self._stopwatch.note_sampler(began)
 
 
 class _TimedFetcher:
@@ -40,7 +61,7 @@ class _TimedFetcher:
         if is_stream:
             fetcher.collate_fn = functools.partial(_end_samples, self._meter, fetcher.collate_fn)
         self._next_collect = 0.0
-        self.watch = Stopwatch(Setup(0, is_stream=is_stream), self)
+        self.watch = Stopwatch(LoaderArguments(0, is_stream=is_stream), self)
         self.watch.add(self._meter, None)
 
     def __getattr__(self, name: str) -> Any:

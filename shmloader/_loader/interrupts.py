@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
@@ -31,12 +31,15 @@ processes.after_fork_in_child(_watches.clear)
 class InterruptWatch:
     """Knows whether Ctrl-C came after one iterator's last use. The iterator owns it."""
 
-    def __init__(self, iterator: LoaderIterator, workers: Sequence[RingProcess]) -> None:
+    def __init__(
+        self, iterator: LoaderIterator, workers: Sequence[RingProcess], end: Callable[[], None]
+    ) -> None:
         self._iterator = iterator
+        self._end = weakref.WeakMethod(end)  # The driver's, which owns us.
         self._workers = workers
         self._constructing_thread: int | None = threading.get_ident()
-        self._in_next = False
-        self._interrupted_in_next = False
+        self.is_in_next = False
+        self.was_interrupted_in_next = False
         self._ended = False
         self._newest = True  # Whether its loader has made no later iterator.
         self._signals_seen = 0
@@ -49,25 +52,19 @@ class InterruptWatch:
 
     def begin_epoch(self) -> None:
         self._constructing_thread = None
-        self._interrupted_in_next = False
+        self.was_interrupted_in_next = False
         self._note_interrupts()
 
-    def next_batch(self) -> Any:
+    def enter_next(self) -> None:
+        """The caller resets `is_in_next`, and sets `was_interrupted_in_next`."""
         if self._ended:
             raise ShmLoaderError(
                 "this iterator's workers were ended to free their memory: Ctrl-C interrupted it, "
                 "and another iterator was started before it was resumed. Call iter(loader) again."
             )
-        try:
-            self._in_next, self._interrupted_in_next = True, False
-            if monotonic() >= self._next_note:
-                self._note_interrupts()
-            return self._iterator.next_batch()
-        except KeyboardInterrupt:
-            self._interrupted_in_next = True
-            raise
-        finally:
-            self._in_next = False
+        self.is_in_next, self.was_interrupted_in_next = True, False
+        if monotonic() >= self._next_note:
+            self._note_interrupts()
 
     def _note_interrupts(self) -> None:
         self._signals_seen = self._signals()
@@ -81,7 +78,8 @@ class InterruptWatch:
         same_loader = self._iterator.loader is loader
         if self._is_left_behind(same_loader) and any(p.is_alive() for p in self._workers):
             self._ended = True
-            self._iterator.end()
+            if end := self._end():
+                end()
         if same_loader:
             self._newest = False
 
@@ -93,7 +91,7 @@ class InterruptWatch:
             # is still inside it, as happens when a sampler runs a loader of its own.
             same_thread = self._constructing_thread == threading.get_ident()
             return same_thread and not self._iterator.is_being_constructed_here()
-        if self._in_next or self._iterator.is_kept_by_loader():
+        if self.is_in_next or self._iterator.is_kept_by_loader():
             return False
         # A program with a handler of its own may carry on through the signal.
         raises = signal.getsignal(signal.SIGINT) is signal.default_int_handler
@@ -104,7 +102,7 @@ class InterruptWatch:
             return signals > 1
         # If only the trainer was signalled, outside next(), the shell's last error is our one clue.
         at_prompt = _interrupt_at_the_prompt() not in (None, self._prompt_interrupt_seen)
-        return self._interrupted_in_next or signals > 0 or (self._newest and at_prompt)
+        return self.was_interrupted_in_next or signals > 0 or (self._newest and at_prompt)
 
 
 def _interrupt_at_the_prompt() -> int | None:

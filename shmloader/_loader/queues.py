@@ -1,21 +1,26 @@
 """The queues and the event, as the loader's iterator sees them."""
 
+from __future__ import annotations
+
 import collections
 import itertools
 import queue
 import signal
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from shmloader import _core
-from shmloader._codec.encode import encode
-from shmloader._codec.encode_errors import unsendable
-from shmloader._codec.pickler import reducers_are_usual
+from shmloader._codec.tasks import send_task
 from shmloader._compat.messages import MessageShape
 from shmloader._errors import SerializationError, ShmLoaderError
+from shmloader._loader.tasks import TaskTable
 from shmloader._pool.pool import WorkerPool
-from shmloader._pool.worker_handle import WorkerHandle
+from shmloader._pool.task import Task
+from shmloader._recovery.policy import Recovery
+from shmloader._start.process import RingProcess
+from shmloader._start.worker_handle import WorkerHandle
 
 _serials = itertools.count()
 
@@ -30,27 +35,33 @@ class RingQueue(_TrainerOnly):
 
     def __init__(self) -> None:
         self.serial = next(_serials)
-        self.is_bound = False
-        self.adapter: Any = None  # The IteratorAdapter, if this is a result queue.
-
-    def bind(self, role: Any) -> None:
-        self.is_bound = True
-        # Shadowing the methods saves a call on every batch.
-        vars(self).update(put=role.put, get=role.get, close=role.close, qsize=role.qsize)
+        self.role: TaskQueue | ResultQueue | None = None
+        # While the iterator makes its workers, the result queue holds what adds each of them.
+        self.add_worker: Callable[[Any], tuple[RingProcess, TaskQueue]] | None = None
 
     def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
-        raise ShmLoaderError("this ring queue has not been given to a DataLoader worker")
+        if self.role is None:
+            raise ShmLoaderError("this ring queue has not been given to a DataLoader worker")
+        self.role.put(item)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        raise queue.Empty
+        if isinstance(self.role, TaskQueue):
+            raise ShmLoaderError("only its worker can read a task queue")
+        if self.role is None:
+            raise queue.Empty
+        return self.role.get(block, timeout)
 
     def close(self) -> None:
-        """There is no feeder thread to end."""
+        if isinstance(self.role, TaskQueue):
+            self.role.handle.close()
 
-    cancel_join_thread = join_thread = close
+    def join_thread(self) -> None:
+        """There is no feeder thread."""
+
+    cancel_join_thread = join_thread
 
     def qsize(self) -> int:
-        return 0
+        return self.role.qsize() if self.role else 0
 
     def empty(self) -> bool:
         return not self.qsize()
@@ -69,12 +80,12 @@ class RingEvent(_TrainerOnly):
     """Setting it tells the workers to stop."""
 
     def __init__(self) -> None:
-        self.handles: list[WorkerHandle] = []
+        self.pool: WorkerPool | None = None
         self._set = False
 
     def set(self) -> None:
         self._set = True
-        for handle in self.handles:
+        for handle in self.pool.handles if self.pool else ():
             handle.stop()
 
     def is_set(self) -> bool:
@@ -82,27 +93,32 @@ class RingEvent(_TrainerOnly):
 
 
 class TaskQueue:
-    def __init__(self, handle: WorkerHandle) -> None:
-        self._handle = handle
-        self.close = handle.close
+    """That of one worker, and then of its successors."""
 
-    def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
-        """Send a task. This never blocks."""
+    def __init__(
+        self, pool: WorkerPool, worker: int, table: TaskTable | None, recovery: Recovery | None
+    ) -> None:
+        self._pool, self._worker, self._table, self._recovery = pool, worker, table, recovery
+
+    @property
+    def handle(self) -> WorkerHandle:
+        return self._pool.processes[self._worker].handle
+
+    def put(self, item: Any) -> None:
+        """This never blocks."""
         if item is None:
-            self._handle.finish()
-        elif not (reducers_are_usual() and self._handle.endpoint.send_plain(item)):
-            try:
-                encoder = encode(item)
-            except Exception as error:
-                indices = item[1] if type(item) is tuple and len(item) == 2 else item
-                raise unsendable("indices", indices, error) from error
-            self._handle.endpoint.send(encoder)
-
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        raise ShmLoaderError("only its worker can read a task queue")
+            self.handle.finish()
+            return
+        task = Task(MessageShape.task_id(item), self._worker, item)
+        if self._table:
+            self._table.add(task)
+        if self._recovery:
+            self._recovery.send(task)
+        else:
+            send_task(self.handle.endpoint, item)
 
     def qsize(self) -> int:
-        return self._handle.endpoint.status().tasks_waiting
+        return self.handle.endpoint.status().tasks_waiting
 
 
 class ResultQueue:
@@ -112,15 +128,15 @@ class ResultQueue:
     So `get` leaves the pool's failures to the supervisor, if there is one.
     """
 
-    def __init__(self, pool: WorkerPool, shape: MessageShape, supervised: bool) -> None:
-        self._pool = pool
-        self._shape = shape
-        self._supervised = supervised
-        # If set, it turns what a worker sends into the result, or into None to drop it.
-        self.unwrap: Callable[[Any], Any] | None = None
+    def __init__(
+        self, pool: WorkerPool, shape: MessageShape, recovery: Recovery | None, supervised: bool
+    ) -> None:
+        self._pool, self._recovery, self._supervised = pool, recovery, supervised
+        # A worker that can be replaced sends a report with each result.
+        self._shape = replace(shape, with_state=True) if recovery else shape
         self._own_items: collections.deque[Any] = collections.deque()
 
-    def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
+    def put(self, item: Any) -> None:
         """The trainer puts items of its own here, to wake the pin thread."""
         self._own_items.append(item)
         self._pool.inbox.interrupt()
@@ -131,8 +147,8 @@ class ResultQueue:
                 item = self._pool.receive(timeout if block else 0)
             except _core.DecodeError as error:
                 item = self._undecodable(*error.args, cause=error.__cause__)
-            if item is not None and self.unwrap:
-                item = self.unwrap(item)
+            if item is not None and self._recovery:
+                item = self._recovery.unwrap(item)
             if item is not None:
                 return item
         if self._own_items:
@@ -142,9 +158,6 @@ class ResultQueue:
         if not self._supervised:
             self._pool.check()
         raise queue.Empty
-
-    def close(self) -> None:
-        """Each worker's handle closes when that worker is gone."""
 
     def qsize(self) -> int:
         return sum(handle.endpoint.status().results_waiting for handle in self._pool.handles)

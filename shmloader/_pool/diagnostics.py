@@ -12,9 +12,9 @@ from shmloader import _core
 from shmloader._errors import WorkerDiedError
 from shmloader._indices import index_key, short_form
 from shmloader._os import memory, processes, signals
-from shmloader._pool.worker_handle import WorkerHandle
 from shmloader._sizes import format_size
 from shmloader._start.process import RingProcess
+from shmloader._start.worker_handle import WorkerHandle
 
 _PROBE_SECONDS = 1.5
 # A longer task's indices are left out where we know the one sample.

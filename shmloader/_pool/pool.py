@@ -1,6 +1,6 @@
 """The workers of one iterator: their processes, their segments and their failures.
 
-Neither this module nor any that it imports knows of torch. adapter.py connects it to a DataLoader.
+Neither this module nor any that it imports knows of torch. The driver connects it to a DataLoader.
 """
 
 import copy
@@ -14,17 +14,16 @@ from typing import Any, ClassVar
 from shmloader import _core
 from shmloader._compat.mp import Inherited
 from shmloader._errors import ShmLoaderError
+from shmloader._options import Options
 from shmloader._os import cores, files, memory
 from shmloader._pool import diagnostics
 from shmloader._pool.sizing import allocate_arena, allocate_claims, allocate_segment
-from shmloader._pool.worker_handle import WorkerHandle
 from shmloader._start.methods import create_process
 from shmloader._start.process import GRACE_SECONDS, RingProcess
 from shmloader._start.ranks import local_ranks
-from shmloader._stats.counters import Counters
-from shmloader._stats.stopwatch import Stopwatch
+from shmloader._start.worker_handle import CountsBatches, WorkerHandle
 from shmloader._switches import hooks_are_off
-from shmloader._worker.config import Resumption, Tolerance, WorkerConfig
+from shmloader._worker.config import WorkerConfig
 
 # Memory from an earlier iterator goes back if the first batch takes longer than this.
 _WARM_SECONDS = 1.0
@@ -43,22 +42,19 @@ class WorkerPool:
         self,
         size: int,
         prefetch: int,
-        ring_bytes: int | None,
-        counters: Sequence[Counters],
+        options: Options,
+        counters: Sequence[CountsBatches],
         tasks: diagnostics.TaskReader,
         from_template: bool = False,
-        tolerance: Tolerance | None = None,
     ) -> None:
         self.processes: list[RingProcess] = []
         self.inbox = _core.Inbox(from_template)
-        self.counters = counters
-        self.stopwatch: Stopwatch | None = None
+        self._counters = counters
         self.is_shut_down = False
         # Only copies of it are raised, as its traceback would keep the iterator alive.
         self.failure: Exception | None = None
-        self._size, self._prefetch, self._ring_bytes = size, prefetch, ring_bytes
+        self._size, self._prefetch, self._options = size, prefetch, options
         self._tasks, self._from_template = tasks, from_template
-        self._tolerance = tolerance or Tolerance()
         self._ranks = local_ranks()
         self._owner = _core.Owner()
         self._has_begun = self._has_replaced = False
@@ -74,31 +70,27 @@ class WorkerPool:
         self,
         start_method: str,
         main: Callable[..., None],
-        argument: object,
+        arguments: Sequence[object],
         keep: object = None,
-        resumption: Resumption | None = None,
         in_place_of: int | None = None,
     ) -> RingProcess:
         """Allocate a worker's segment, and return its process, which is not yet started.
 
-        The process will call `main(config, argument)`. `keep` stays alive until it has ended.
-        A worker with a `resumption` can be replaced: give its number as `in_place_of`.
+        The process will call `main(config, *arguments)`. `keep` stays alive until it has ended.
+        To replace a worker, give its number as `in_place_of`.
         """
         index = len(self.processes) if in_place_of is None else in_place_of
-        arena = self.arena() or allocate_arena(
-            self._ring_bytes, self._size, self._ranks, self._prefetch
-        )
-        endpoint = self.inbox.connect(index, allocate_segment(self._ring_bytes, index), arena)
+        ring_bytes = self._options.ring_bytes
+        arena = self._arena() or allocate_arena(ring_bytes, self._size, self._ranks, self._prefetch)
+        endpoint = self.inbox.connect(index, allocate_segment(ring_bytes, index), arena)
         if in_place_of is not None:
             self._has_replaced = True
             self._clear_up(self.processes[index])
             self.inbox.interrupt()  # A pin thread that is asleep has not asked this worker to ring.
-        claims = allocate_claims(arena, index) if resumption else None
+        claims = allocate_claims(arena, index) if self._options.replaces_workers else None
         if claims:
             endpoint.expect_claims(claims)
-        if self.stopwatch:
-            self.stopwatch.add(endpoint, index)
-        handle = WorkerHandle(index, endpoint, self.counters, keep)
+        handle = WorkerHandle(index, endpoint, self._counters, keep)
         handle.files_to_pass.append(claims)
         assert handle.reports
         segment, own_bell, trainer_bell = endpoint.worker_fds()
@@ -117,11 +109,10 @@ class WorkerPool:
             start="spawn" if self._from_template else start_method,
             hooks=not hooks_are_off(),
             files=self._inherited_files(start_method, anew=in_place_of is not None),
-            tolerance=self._tolerance,
-            resumption=resumption,
+            options=self._options,
             claims=Inherited(claims.fileno()) if claims else None,
         )
-        process = create_process(start_method, self._from_template, main, config, argument)
+        process = create_process(start_method, self._from_template, main, config, *arguments)
         process.adopt(handle)
         self.processes[index : index + 1] = [process]
         return process
@@ -141,7 +132,7 @@ class WorkerPool:
         dead.handle.stop()
         dead.join(0)
 
-    def arena(self) -> _core.TrainerArena | None:
+    def _arena(self) -> _core.TrainerArena | None:
         """Only the endpoints hold the arena, so it is let go when the last of them closes."""
         return next(filter(None, (handle.endpoint.arena() for handle in self.handles)), None)
 

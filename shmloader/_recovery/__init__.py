@@ -1,1 +1,1 @@
-"""Keeps an epoch going past dead workers and bad samples. `replay` and `samples` run in a worker."""
+"""Keeps an epoch going past dead workers and bad samples. Workers run `replay` and `samples`."""

@@ -1,32 +1,34 @@
 """Keeps an epoch going past dead workers and bad samples, as far as the options allow."""
 
 import pickle
+import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from shmloader._compat.iterator import LoaderIterator
+from shmloader._codec.tasks import send_task
 from shmloader._compat.messages import EndOfIterable, MessageShape
 from shmloader._errors import ShmLoaderError, warn
+from shmloader._options import Options
 from shmloader._pool.diagnostics import Death
 from shmloader._pool.pool import WorkerPool
-from shmloader._pool.worker_handle import WorkerHandle
-from shmloader._recovery.bad_samples import BadSamples, log
-from shmloader._recovery.journal import Journal
+from shmloader._pool.task import Task
+from shmloader._recovery.bad_samples import BadSamples, KnownBad, log
+from shmloader._recovery.journal import Journal, snapshot
+from shmloader._recovery.messages import BadIndices, Findings, Report, Resumption, Spares
+from shmloader._recovery.replay import WorkerRecovery
 from shmloader._recovery.successors import Successors
 from shmloader._start.process import RingProcess
-from shmloader._worker.config import BadIndices, Resumption, Spares, Tolerance
+from shmloader._stats.counters import Counters
 
 # The spares are so many indices from each of an epoch's first tasks.
 _SPARES_PER_TASK = 8
 
 
-def tolerance_for(
-    wanted: Tolerance, shape: MessageShape, iterator: LoaderIterator | None
-) -> Tolerance:
+def options_for(wanted: Options, shape: MessageShape, iterator_is_known: bool) -> Options:
     """What can be had of `wanted` with this loader. Raises if workers cannot be replaced."""
-    if wanted != Tolerance() and not shape.is_understood:
+    if wanted.watches_samples and not shape.is_understood:
         raise ShmLoaderError(
             "max_restarts, max_bad_samples and sample_timeout cannot be used here: shmloader does "
             "not know this loader's worker loop."
@@ -34,7 +36,7 @@ def tolerance_for(
     if wanted.max_bad_samples and shape.is_stream:
         warn("max_bad_samples has no effect on an IterableDataset, whose samples have no indices.")
         wanted = replace(wanted, max_bad_samples=0)
-    if wanted.replaces_workers and (iterator is None or shape.with_state):
+    if wanted.replaces_workers and (not iterator_is_known or shape.with_state):
         reason = (
             "torchdata's workers send their state in increments, which a successor cannot continue"
             if shape.with_state
@@ -45,55 +47,76 @@ def tolerance_for(
 
 
 class Recovery:
+    """`open_tasks()` gives the task table's entries, oldest first."""
+
     def __init__(
         self,
         pool: WorkerPool,
-        iterator: LoaderIterator,
+        open_tasks: Callable[[], list[Task]],
         successors: Successors,
-        tolerance: Tolerance,
+        options: Options,
         shape: MessageShape,
+        known_bad: KnownBad,
+        counters: Sequence[Counters],
     ) -> None:
-        self._iterator, self._successors = iterator, successors
-        self._pool, self._tolerance, self._shape = pool, tolerance, shape
-        self._bad = BadSamples(tolerance.max_bad_samples, pool.counters)
+        self._pool, self._open_tasks, self._successors = pool, open_tasks, successors
+        self._options, self._shape, self._counters = options, shape, counters
+        self._bad = BadSamples(options.max_bad_samples, known_bad, counters)
         self._journals: list[Journal] = []
+        self._lock = threading.RLock()  # For the journals and `is_owed`: see `unwrap`.
+        self._held: list[Task] | None = None  # If a list, it takes the tasks in place of a worker.
         self._restarts = 0  # In this epoch, as are the next three.
         self._deaths: Counter[Any] = Counter()  # By sample.
         self._suspects: set[int] = set()  # Tasks that have killed a worker at no known sample.
-        self._findings: dict[int, bytes] = {}  # By task, until its batch is delivered.
         self._spares = Spares()
-        self._last_received: Any = None
 
-    def first_resumption(self) -> Resumption:
-        return Resumption(bad=BadIndices(self._bad.known))
-
-    def add_worker(self, handle: WorkerHandle, call: Any) -> Journal:
+    def add_worker(self, call: Any) -> WorkerRecovery:
         self._successors.calls.append(call)
-        self._journals.append(Journal(handle, self._shape.is_stream))
-        return self._journals[-1]
+        self._journals.append(Journal(self._shape.is_stream))
+        return WorkerRecovery(Resumption(bad=BadIndices(self._bad.known)))
 
     def before_epoch(self) -> None:
         self._restarts = 0
-        if self._tolerance.max_bad_samples:
-            for journal in self._journals:
-                journal.held = []  # Until we know the spares, which must come first.
+        if self._options.max_bad_samples:
+            self._held = []  # Until we know the spares, which must come first.
 
     def begin_epoch(self) -> None:
         """Call this once the iterator has put its first tasks."""
         self._deaths.clear()
-        self._findings.clear()
         self._suspects.clear()
-        if not self._tolerance.max_bad_samples:
+        held, self._held = self._held, None
+        if held is None:
             return
-        held = [(task, journal) for journal in self._journals for task in journal.held or ()]
-        held.sort(key=lambda pair: pair[0][0])
-        first = (self._shape.indices(task) or [] for task, _ in held)
+        first = (self._shape.indices(task.message) or [] for task in held)
         self._spares = Spares([index for indices in first for index in indices[:_SPARES_PER_TASK]])
-        for journal in self._journals:
-            journal.held = None
-            journal.notify(self._spares)
-        for task, journal in held:
-            journal.put(task)
+        self._tell_all(self._spares)
+        for task in held:
+            self._send(task)
+
+    def send(self, task: Task) -> None:
+        if task.id is not None:
+            task.message = task.id, snapshot(task.message[1])
+            if self._held is not None:
+                return self._held.append(task)
+        return self._send(task)
+
+    def _send(self, task: Task) -> None:
+        with self._lock:
+            if task.id is not None and self._journals[task.given_to].stream_has_ended:
+                return  # The worker would not answer it.
+            task.is_owed = True
+        try:
+            send_task(self._pool.processes[task.given_to].handle.endpoint, task.message)
+        except Exception:
+            task.is_owed = False
+            raise
+
+    def _tell_all(self, notice: Spares | BadIndices) -> None:
+        for handle in self._pool.handles:
+            send_task(handle.endpoint, notice)
+
+    def _owed_by(self, worker: int) -> list[Task]:
+        return [task for task in self._open_tasks() if task.is_owed and task.given_to == worker]
 
     def unwrap(self, item: Any) -> Any:
         """The result as the iterator expects it, or None. The pin thread may call this."""
@@ -101,45 +124,57 @@ class Recovery:
         if isinstance(label, ShmLoaderError):
             self._pool.fail(label)
             return None
-        data, worker, report = answer
-        task_id = self._shape.task_id(item)
-        if not self._journals[worker].accept(task_id, isinstance(data, EndOfIterable), report):
-            return None
-        if report and report[3] and task_id is not None:
-            self._findings[task_id] = report[3]
+        data, worker, fields = answer
+        report = Report(*fields) if fields else None
+        with self._lock:
+            if report and report.generation != self._journals[worker].generation:
+                return None  # Its worker has been replaced, so it will come again.
+            self._note_answer(self._shape.task_id(item), worker, report)
+            if isinstance(data, EndOfIterable):
+                self._note_end_of_stream(worker)
         return label, data
 
-    def next_result(self, wait: Callable[[], Any]) -> Any:
-        item = wait()
-        self._last_received = item[0]
-        return item
+    def _note_answer(self, task_id: int | None, worker: int, report: Report | None) -> None:
+        journal, own = self._journals[worker], self._owed_by(worker)
+        ids = [task.id for task in own]
+        if task_id in ids:
+            # A worker answers in order, but an exception in the trainer may have lost some answers.
+            answered = own[: ids.index(task_id) + 1]
+        else:
+            answered = [it for it in self._open_tasks() if it.id == task_id and task_id is not None]
+        for task in answered:
+            task.is_owed = False
+            journal.note_answer(task)
+        if report:
+            journal.note_report(report)
+            for task in answered[-1:]:
+                task.findings = report.findings
 
-    def next_batch(self, step: Callable[[], Any]) -> Any:
+    def _note_end_of_stream(self, worker: int) -> None:
+        self._journals[worker].stream_has_ended = True
+        for task in self._owed_by(worker):
+            task.is_owed = task.id is None
+
+    def deliver(self, task: Task) -> None:
         """Raises in place of a batch that has needed more bad samples than are allowed."""
-        batch = step()
-        if self._findings:
-            task_id = self._iterator.last_delivered()
-            if found := self._findings.pop(
-                self._last_received if task_id is None else task_id, b""
-            ):
-                findings, unfilled = pickle.loads(found)
-                new = [key for key, _ in findings if not self._bad.is_known(key)]
-                try:
-                    self._bad.count(findings, unfilled)
-                finally:
-                    self._announce(list(filter(self._bad.is_known, new)))
-        return batch
+        if task.findings:
+            findings: Findings = pickle.loads(task.findings)
+            new = [key for key, _ in findings.bad if not self._bad.is_known(key)]
+            try:
+                self._bad.count(findings)
+            finally:
+                self._announce(list(filter(self._bad.is_known, new)))
 
     def _announce(self, keys: list[Any]) -> None:
-        for journal in self._journals if keys else ():
-            journal.notify(BadIndices(keys))
+        if keys:
+            self._tell_all(BadIndices(keys))
 
     def survive(self, process: RingProcess) -> None:
         """Replace a worker that has died, or else fail the pool."""
         worker = process.handle.index
         if process.handle.endpoint.has_results():
             return  # Those are received first.
-        if not self._journals[worker].has_work:
+        if not self._owed_by(worker):
             process.handle.is_vacant = True
             return  # It is replaced when it gets a task.
         death = self._pool.describe_death(process, self._spares.indices)
@@ -147,24 +182,29 @@ class Recovery:
         if process.pid is not None and (refusal := self._judge(death)):
             self._pool.fail(death.error(refusal))
             return
-        resumption = replace(
-            self._journals[worker].resumption(),
-            bad=BadIndices(self._bad.known),
-            spares=self._spares,
-            suspects=set(self._suspects),
-        )
         try:
-            self._successors.start(worker, resumption, self._journals[worker])
+            self._replace(worker)
         except Exception as error:
             self._pool.fail(death.error(f"Its successor could not be started: {error!r}."))
             return
-        for counters in self._pool.counters:
+        for counters in self._counters:
             counters.restarts += 1
         log.warning("shmloader: a worker has been replaced.\n%s", death.details)
 
+    def _replace(self, worker: int) -> None:
+        with self._lock:
+            owed = self._owed_by(worker)
+            resumption = self._journals[worker].resumption(owed)
+        resumption.bad, resumption.spares = BadIndices(self._bad.known), self._spares
+        resumption.suspects = set(self._suspects)
+        process = self._successors.make(worker, resumption)
+        for task in owed:
+            send_task(process.handle.endpoint, task.message)
+        self._successors.start(process)
+
     def _judge(self, death: Death) -> str:
         """Why the worker may not be replaced, or ""."""
-        most, skips = self._tolerance.max_restarts, self._tolerance.max_bad_samples > 0
+        most, skips = self._options.max_restarts, self._options.max_bad_samples > 0
         may_restart = self._restarts < most
         samples = self._samples_of(death)
         self._deaths.update(samples)

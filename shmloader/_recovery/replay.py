@@ -11,14 +11,33 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from shmloader import _core
 from shmloader._compat.messages import ExceptionWrapper, MessageShape
 from shmloader._errors import ShmLoaderError
 from shmloader._recovery.fingerprint import fingerprint
+from shmloader._recovery.messages import BadIndices, Findings, Report, Resumption, Spares
+from shmloader._recovery.samples import ForgivingLoader, NoStandIn
 from shmloader._recovery.stream_counters import StreamCounters
 from shmloader._seeding import random_states
-from shmloader._worker.config import BadIndices, Resumption, Spares
+from shmloader._worker.config import WorkerConfig
 from shmloader._worker.queues import ResultQueue, TaskQueue
-from shmloader._worker.samples import ForgivingLoader, NoStandIn
+
+
+class WorkerRecovery:
+    """Goes to a worker as it starts. See `Recovers` in `_worker/main.py`."""
+
+    def __init__(self, resumption: Resumption) -> None:
+        self._resumption = resumption
+
+    def sample_loader(
+        self, endpoint: _core.WorkerEndpoint, config: WorkerConfig
+    ) -> ForgivingLoader:
+        self._worker = config.index
+        self._samples = ForgivingLoader(endpoint, config.index, config.options.max_bad_samples > 0)
+        return self._samples
+
+    def queue(self, tasks: TaskQueue, results: ResultQueue, is_stream: bool) -> "Replay":
+        return Replay(tasks, results, self._samples, self._resumption, self._worker, is_stream)
 
 
 class Replay:
@@ -112,10 +131,9 @@ class Replay:
         if self._is_replaying:
             return
         unfilled = isinstance(data, ExceptionWrapper) and data.exc_type is NoStandIn
-        # Only plain objects, so that a plain batch stays plain.
-        found = pickle.dumps((findings, unfilled)) if findings else None
-        report = self._resumption.generation, samples.states, self._fingerprint, found
-        self._results.put((label, (None if unfilled else data, self._worker, report)))
+        found = pickle.dumps(Findings(findings, unfilled)) if findings else None
+        report = Report(self._resumption.generation, samples.states, self._fingerprint, found)
+        self._results.put((label, (None if unfilled else data, self._worker, tuple(report))))
 
     def close(self) -> None:
         """There is no feeder thread to end."""

@@ -1,15 +1,16 @@
 """Starts a worker in the place of one that has died."""
 
-from collections.abc import Callable
 from typing import Any
 
 from shmloader._compat.iterator import LoaderIterator
 from shmloader._dataset.segment import DatasetSegment, WorkerArgs
-from shmloader._loader.queues import RingEvent
 from shmloader._pool.pool import WorkerPool
 from shmloader._recovery.dataset_state import DatasetState
-from shmloader._recovery.journal import Journal
-from shmloader._worker.config import Resumption
+from shmloader._recovery.messages import Resumption
+from shmloader._recovery.replay import WorkerRecovery
+from shmloader._start.process import RingProcess
+from shmloader._stats.stopwatch import Stopwatch
+from shmloader._worker.main import main
 
 
 class Successors:
@@ -17,23 +18,25 @@ class Successors:
         self,
         pool: WorkerPool,
         iterator: LoaderIterator,
-        start: tuple[str, Callable[..., None]],
+        start_method: str,
         dataset: DatasetSegment,
-        done: RingEvent,
+        stopwatch: Stopwatch,
     ) -> None:
-        """`start` is the start method, and the function that a worker begins in."""
-        self._pool, self._iterator, self._start = pool, iterator, start
-        self._dataset, self._done = dataset, done
+        self._pool, self._iterator, self._start_method = pool, iterator, start_method
+        self._dataset, self._stopwatch = dataset, stopwatch
         self._state = DatasetState(iterator.dataset)
         self.calls: list[Any] = []  # For each worker, the worker loop and its arguments.
 
-    def start(self, worker: int, resumption: Resumption, journal: Journal) -> None:
-        arguments = WorkerArgs(self.calls[worker], self._dataset, self._start[0])
-        process = self._pool.add_worker(*self._start, arguments, self._dataset, resumption, worker)
+    def make(self, worker: int, resumption: Resumption) -> RingProcess:
+        call = WorkerArgs(self.calls[worker], self._dataset, self._start_method)
+        arguments = call, WorkerRecovery(resumption)
+        process = self._pool.add_worker(self._start_method, main, arguments, self._dataset, worker)
         process.daemon = True
         self._iterator.replace_worker(worker, process)
-        self._done.handles[worker] = process.handle
-        journal.attach(process.handle)
+        self._stopwatch.add(process.handle.endpoint, worker)
+        return process
+
+    def start(self, process: RingProcess) -> None:
         with self._state.restored():
             process.start()
         self._dataset.workers_started()

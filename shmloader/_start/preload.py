@@ -4,7 +4,7 @@ imports a worker's own modules, which saves each worker that time."""
 import importlib
 import sys
 
-from shmloader._worker.config import WORKER_MODULES
+from shmloader._start.modules import WORKER_MODULES
 
 if "torch" in sys.modules:
     for _name in WORKER_MODULES:

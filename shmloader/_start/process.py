@@ -14,7 +14,7 @@ from shmloader import _core
 from shmloader._compat import mp
 from shmloader._errors import announce
 from shmloader._os import processes, signals
-from shmloader._pool.worker_handle import WorkerHandle
+from shmloader._start.worker_handle import WorkerHandle
 
 # How long torch waits for each worker to end. We wait as long again after SIGTERM.
 GRACE_SECONDS = 5.0

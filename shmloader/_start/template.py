@@ -13,8 +13,9 @@ import sys
 
 from shmloader._compat import mp, spawning
 from shmloader._os import inheritance, processes, signals
+from shmloader._start.modules import WORKER_MODULES
 from shmloader._start.ranks import local_ranks
-from shmloader._worker.config import WORKER_MODULES, ForkRequest
+from shmloader._start.requests import ForkRequest
 
 # A template that takes longer to answer is given up. The supervisor watches an ordinary start.
 _PATIENCE_SECONDS = 300

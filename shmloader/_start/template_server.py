@@ -22,7 +22,7 @@ from shmloader import _core
 from shmloader._compat import spawning
 from shmloader._os import inheritance, memory
 from shmloader._start import as_if_new
-from shmloader._worker.config import ForkRequest
+from shmloader._start.requests import ForkRequest
 
 # With no worker for this long, the template stays only if it is small beside the trainer.
 _IDLE_SECONDS = 2.0

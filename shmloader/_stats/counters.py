@@ -43,13 +43,8 @@ class Counters:
         self.judged: Counter[str] = Counter()  # Its totals as num_workers="auto" last decided.
         self.tracer: Tracer | None = None
         self.group: Counters | None = None  # It counts this loader together with others.
-        self.warned_of_shortage = self.warned_of_growth = False
-        self.warned_of_staging = False
         self.restarts = 0
-        self.bad_samples: list[BadSample] = []
-        # Only a loader's counters have these: see BadSamples.
-        self.bad_indices: dict[Any, Any] = {}
-        self.fatal_indices: dict[Any, Any] = {}
+        self.replaced: list[BadSample] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A stored loader must name no private class. This unpickles as None: no counters yet.

@@ -4,8 +4,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from shmloader._compat.iterator import LoaderArguments
 from shmloader._slowest import keep_slowest
-from shmloader._stats.stopwatch import RECENT, Setup, Stopwatch
+from shmloader._stats.stopwatch import RECENT, Stopwatch
 
 
 @dataclass(frozen=True)
@@ -13,21 +14,21 @@ class Record:
     totals: Counter[str] = field(default_factory=Counter)
     slowest: dict[Any, float] = field(default_factory=dict)
     # The rest is only of the iterators since the settings last changed.
-    setup: Setup = field(default_factory=lambda: Setup(0))
+    arguments: LoaderArguments = field(default_factory=lambda: LoaderArguments(0))
     latest: Counter[str] = field(default_factory=Counter)
     steps: list[float] = field(default_factory=list)
     tasks: list[float] = field(default_factory=list)
     worker_cores: int = 0  # How many the workers may run on, or 0 if that is not known.
 
     def plus(self, watch: Stopwatch) -> "Record":
-        before = self if watch.setup == self.setup else Record()
+        before = self if watch.arguments == self.arguments else Record()
         more, totals, latest = watch.totals(), self.totals.copy(), before.latest.copy()
         totals.update(more)
         latest.update(more)
         return Record(
             totals,
             keep_slowest(self.slowest, watch.slowest()),
-            watch.setup,
+            watch.arguments,
             latest,
             [*before.steps, *watch.steps.copy()][-RECENT:],
             [*before.tasks, *watch.tasks()][-RECENT:],

@@ -76,8 +76,8 @@ class Model:
     """Make one only if `record` has a step and a task."""
 
     def __init__(self, record: Record, host: Host, worker_bytes: int, batch_bytes: int) -> None:
-        latest, setup = record.latest, record.setup
-        self.setup, self.host, self.times = setup, host, Times.of(latest)
+        latest, arguments = record.latest, record.arguments
+        self.arguments, self.host, self.times = arguments, host, Times.of(latest)
         self._worker_bytes, self._batch_bytes = worker_bytes, batch_bytes
         times, batches, tasks = self.times, latest["batches"], latest["tasks"]
         # The step after the last batch before a `break` was not seen.
@@ -87,11 +87,11 @@ class Model:
         queued = times.core_wait + times.collate_core_wait
         on_cpu = 1 - queued / (queued + times.cpu + collate + times.sending or 1)
         trainer_cpu = latest["cpu"] / (latest["cpu_wall"] or 1) * (times.total - times.startup)
-        if not setup.workers:
+        if not arguments.workers:
             trainer_cpu = max(trainer_cpu - times.cpu - collate, 0)
         self.now = Pipeline(
-            workers=setup.workers,
-            prefetch=(setup.prefetch or 2) if setup.in_order else _MOST_PREFETCH,
+            workers=arguments.workers,
+            prefetch=(arguments.prefetch or 2) if arguments.in_order else _MOST_PREFETCH,
             cores=host.cores,
             worker_cores=min(record.worker_cores or math.inf, host.cores),
             epoch=max(round(batches / latest["epochs"]), 1),
@@ -115,7 +115,7 @@ class Model:
         startup = times.startup
         if not now.workers and then.workers:
             then = replace(then, receiving=now.receiving + _RECEIVING_SECONDS)
-        elif now.workers and not self.setup.persistent:
+        elif now.workers and not self.arguments.persistent:
             startup *= then.workers / now.workers
         running = (times.total - times.startup) * then.seconds() / self._seconds_now
         return times.total / (startup + max(running, times.step) or math.inf)
@@ -126,26 +126,26 @@ class Model:
         def size(workers: int, prefetch: int) -> int:
             return workers * (self._worker_bytes + prefetch * self._batch_bytes)
 
-        more = size(workers, prefetch) - size(self.setup.workers, self.setup.prefetch)
+        more = size(workers, prefetch) - size(self.arguments.workers, self.arguments.prefetch)
         return self.host.free_bytes is None or more <= self.host.free_bytes // 2
 
     def gains_by_workers(self, **changes: object) -> dict[int, float]:
         counts = {
-            self.setup.workers or 1,
+            self.arguments.workers or 1,
             math.ceil(self.host.cores),
             *(1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64),
         }
-        most = max(min(_MOST_WORKERS, self.now.epoch), self.setup.workers)
+        most = max(min(_MOST_WORKERS, self.now.epoch), self.arguments.workers)
         possible = (
             n
             for n in sorted(counts)
-            if n == 1 or (n <= most and self.fits(n, self.setup.prefetch or 2))
+            if n == 1 or (n <= most and self.fits(n, self.arguments.prefetch or 2))
         )
         return {n: self.gain(workers=n, **changes) for n in possible}
 
     def gains_by_prefetch(self) -> dict[int, float]:
         depths = [n for n in (4, 8, 16, 32, _MOST_PREFETCH) if n > self.now.prefetch]
-        possible = [self.now.prefetch, *(n for n in depths if self.fits(self.setup.workers, n))]
+        possible = [self.now.prefetch, *(n for n in depths if self.fits(self.arguments.workers, n))]
         return {n: self.gain(prefetch=n) for n in possible}
 
 

@@ -1,14 +1,15 @@
 """Where the time of one iterator goes: the trainer's, and that of its workers."""
 
 import collections
+import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from time import perf_counter, process_time
 from typing import Any, Protocol
 
 from shmloader import _core
+from shmloader._compat.iterator import LoaderArguments
 from shmloader._slowest import keep_slowest, read_slowest
 
 # How many of the latest steps and tasks are kept.
@@ -17,18 +18,6 @@ _TOTALS = ("tasks", "samples", "collate", "sending")
 _PROBED = [
     f"{part}_{what}" for part in ("samples", "collate") for what in ("probed", "io", "core_wait")
 ]
-
-
-@dataclass(frozen=True)
-class Setup:
-    """The settings that decide a loader's speed."""
-
-    workers: int
-    prefetch: int = 0
-    persistent: bool = False
-    is_stream: bool = False
-    in_order: bool = True
-    pins: bool = False
 
 
 class Timed(Protocol):
@@ -42,12 +31,12 @@ Tracer = Callable[[int, str, float, float], None]
 class Stopwatch:
     """It runs until `owner` is gone. Any thread may read it."""
 
-    def __init__(self, setup: Setup, owner: object) -> None:
-        self.setup, self.owner = setup, weakref.ref(owner)
+    def __init__(self, arguments: LoaderArguments, owner: object) -> None:
+        self.arguments, self.owner = arguments, weakref.ref(owner)
         self.tracer: Tracer | None = None
         self.steps: collections.deque[float] = collections.deque(maxlen=RECENT)
         self.worker_cores: set[int] = set()
-        self.is_starting = bool(setup.workers)  # Whether some worker is not yet ready.
+        self.is_starting = bool(arguments.workers)  # Whether some worker is not yet ready.
         self._tasks: collections.deque[tuple[float, ...]] = collections.deque(maxlen=RECENT)
         self._timed: dict[Timed, list[int]] = {}  # Each one's lane, and its tasks that we have.
         self._batches = self._steps = self._epochs = 0
@@ -55,59 +44,54 @@ class Stopwatch:
         self._waited = self._waited_for_start = 0.0
         self._accounted = 0.0  # For the sampler and for waiting, during the present call.
         self._left_at: float | None = None
-        self._made_at = perf_counter()
+        self._made_at = self._entered_at = perf_counter()
         self._cpu = self._cpu_wall = 0.0
         self._cpu_mark: tuple[float, float] | None = None
 
     def add(self, timed: Timed, worker: int | None) -> None:
         self._timed[timed] = [0 if worker is None else worker + 1, 0]
 
-    def start_epoch(self, reset: Callable[[], object]) -> None:
+    @contextlib.contextmanager
+    def starting_an_epoch(self) -> Iterator[None]:
         began, self._left_at, self._accounted = perf_counter(), None, 0.0
-        if not self._epochs and self.setup.workers:
+        if not self._epochs and self.arguments.workers:
             self._startup += began - self._made_at
             self._trace("start workers", self._made_at, began)
         self._epochs += 1
         waited = self._waited - self._waited_for_start
-        reset()
+        yield
         # Persistent workers answer the start of an epoch. The rest is the sampler's `__iter__`.
         self._waited_for_start = self._waited - waited
         self._sampler += perf_counter() - began - self._accounted
         self._cpu_mark = process_time(), perf_counter()
 
-    def next_batch(self, step: Callable[[], Any]) -> Any:
-        began = perf_counter()
+    def enter_next(self) -> None:
+        """The training step has ended, and the loop asks for a batch."""
+        self._entered_at = began = perf_counter()
         if (left_at := self._left_at) is not None:
             self.steps.append(took := began - left_at)
             self._step += took
             self._steps += 1
+            if self.tracer:
+                self._trace("step", left_at, began)
         self._left_at, self._accounted = None, 0.0
-        try:
-            batch = step()
-        except StopIteration:
-            self._end_epoch(left_at, began)
-            raise
+
+    def leave_next(self) -> None:
+        """The loop gets its batch."""
         self._left_at = now = perf_counter()
-        self._overhead += now - began - self._accounted
+        self._overhead += now - self._entered_at - self._accounted
         self._batches += 1
         if self.tracer:
-            self._trace_call(left_at, began, now)
-        return batch
+            self._trace("next", self._entered_at, now)
+            if self._batches % 16 == 0:
+                self.collect()
 
-    def next_indices(self, at_its_end: Callable[[], None] | None, sample: Callable[[], Any]) -> Any:
-        began = perf_counter()
-        try:
-            return sample()
-        except StopIteration:
-            if at_its_end:
-                at_its_end()
-            raise
-        finally:
-            took = perf_counter() - began
-            self._sampler += took
-            self._accounted += took
-            if self.tracer:
-                self.tracer(0, "sampler", began, took)
+    def note_sampler(self, began: float) -> None:
+        took = perf_counter() - began
+        self._sampler += took
+        self._accounted += took
+        if self.tracer:
+            self.tracer(0, "sampler", began, took)
 
     def note_wait(self, began: float, ended: float) -> None:
         self._waited += ended - began
@@ -117,21 +101,14 @@ class Stopwatch:
             self._waited_for_start += max(min(ready_at, ended) - began, 0)
             self.is_starting = ready_at > began
 
-    def _end_epoch(self, left_at: float | None, began: float) -> None:
+    def end_epoch(self) -> None:
+        """In place of `leave_next`."""
         now = perf_counter()
-        if self.setup.workers:
-            self._startup += now - began - self._accounted  # Ending the workers.
-        if self.tracer:
-            self._trace_call(left_at, began, now)
+        if self.arguments.workers:
+            self._startup += now - self._entered_at - self._accounted  # Ending the workers.
+        self._trace("next", self._entered_at, now)
         self.collect()
         self._cpu_mark = None
-
-    def _trace_call(self, left_at: float | None, began: float, ended: float) -> None:
-        if left_at is not None:
-            self._trace("step", left_at, began)
-        self._trace("next", began, ended)
-        if self._batches % 16 == 0:
-            self.collect()
 
     def _trace(self, name: str, began: float, ended: float) -> None:
         if self.tracer:

@@ -57,7 +57,7 @@ def summarize(counters: Counters, has_workers: bool) -> Stats:
         ring["verdict"] = "The ring is not in use: this loader has no workers."
     return Stats(
         restarts=counters.restarts,
-        bad_samples=tuple(counters.bad_samples),
+        bad_samples=tuple(counters.replaced),
         steps=record.totals["batches"],
         step_seconds=times.step,
         batch_wait_seconds=times.waiting,

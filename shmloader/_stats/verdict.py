@@ -68,7 +68,7 @@ def _keeps_up(waits: str) -> Advice:
 def _startup(model: Model, waits: str) -> Advice:
     finding = f"Worker start-up is the bottleneck: {waits}, mostly for workers to start and end"
     gain = model.times.total / (model.times.total - model.times.startup)
-    if model.setup.persistent:
+    if model.arguments.persistent:
         return _advise("startup", finding, "That is paid once, so run for longer", gain)
     change = "Set persistent_workers=True if there are many epochs"
     return _advise("startup", finding, change, gain, persistent_workers=True)
@@ -145,16 +145,16 @@ def _bursts(model: Model, waits: str) -> Advice | None:
 
 
 def _transport(model: Model, waits: str, is_streamed: bool) -> Advice | None:
-    now, times, setup = model.now, model.times, model.setup
+    now, times, arguments = model.now, model.times, model.arguments
     loading = now.cpu + now.io + now.collate
     replayed = now.seconds() * times.sampler / now.sampler if now.sampler else times.total
-    if setup.pins and replayed < 0.6 * (times.total - times.startup):
+    if arguments.pins and replayed < 0.6 * (times.total - times.startup):
         finding = f"Pinning is the bottleneck: {waits}, though the workers keep up"
         gain = times.total / (times.total - times.waiting / 2)
         return _advise(
             "transport", finding, "Halve the batches' bytes, as with a smaller dtype", gain
         )
-    if not setup.workers or (now.sending <= loading and times.receiving <= times.waiting / 2):
+    if not arguments.workers or (now.sending <= loading and times.receiving <= times.waiting / 2):
         return None
     if is_streamed:
         change = "Batches do not fit the segment. Raise ring_bytes, or leave it unset"
@@ -183,7 +183,7 @@ def _loading(model: Model, waits: str) -> Advice:
         if not now.workers:
             change += " with persistent_workers=True"
             settings["persistent_workers"] = True
-        if model.setup.is_stream:
+        if model.arguments.is_stream:
             change += ", if the stream is shared out among its workers"
         if workers > math.ceil(now.cores) and not cores.reports_waits():
             change += ", unless that time is really a wait for cores that other jobs use"

@@ -38,7 +38,6 @@ class GrowthWatch:
         if self._tasks <= _WARM_UP_TASKS:
             return
         self.next_look = monotonic() + _LOOK_SECONDS
-        self._collector.look()
         touched = memory.touched_bytes()
         if self._highest is None or touched - self._touched >= _STEP_BYTES:
             began = thread_time()
@@ -47,16 +46,19 @@ class GrowthWatch:
 
     def _measure(self, touched: int) -> bool:
         """Whether the memory may be growing."""
-        highest, now, resident = self._highest, memory.unshared_bytes(), _resident_bytes()
+        highest, now = self._highest, self._collector.look(memory.unshared_bytes())
         rise = 0 if highest is None else now - highest
         if rise >= _STEP_BYTES:
             # A page also becomes ours alone when the trainer copies it, which is not our doing.
             grown = min(rise, touched - self._touched)
             self._grown += grown
-            self._copied += grown - min(max(resident - self._resident, 0), grown)
+            if self._steps:
+                self._copied += grown - min(max(_resident_bytes() - self._resident, 0), grown)
+            else:
+                memory.trim_heap()  # Reusing the trainer's freed heap would look like copying.
             self._steps += 1
         if rise >= _STEP_BYTES or highest is None:
-            self._highest, self._touched, self._resident = now, touched, resident
+            self._highest, self._touched, self._resident = now, touched, _resident_bytes()
         limit = max(_LEAST_GROWTH, _BATCHES * self._endpoint.batch_bytes())
         counted = (
             it * (self._steps >= _STEPS and it > limit) for it in (self._grown, self._copied)
@@ -73,27 +75,26 @@ class _Collector:
 
     def __init__(self) -> None:
         self._is_off = not (gc.isenabled() and gc.get_threshold()[0])
-        self._resident: int | None = None  # After the last collection.
+        self._after_the_last: int | None = None
         self._allowed_growth = _LEAST_GROWTH
 
-    def look(self) -> None:
-        if not self._is_off:
-            return
-        before = _resident_bytes()
-        if self._resident is None:
-            self._resident = before
-        if (growth := before - self._resident) < self._allowed_growth:
-            return
+    def look(self, size: int) -> int:
+        """Takes the memory that is this process's alone, and returns it as it is afterwards."""
+        if self._after_the_last is None:
+            self._after_the_last = size
+        if not self._is_off or (growth := size - self._after_the_last) < self._allowed_growth:
+            return size
         memory.trim_heap()
-        before = _resident_bytes()
+        before = memory.unshared_bytes()
         gc.collect()
         memory.trim_heap()
-        self._resident = _resident_bytes()
+        self._after_the_last = size = memory.unshared_bytes()
         self._allowed_growth *= 2  # So that collecting in vain takes a bounded share of the time.
-        if before - self._resident > growth // 4:
+        if before - size > growth // 4:
             self._is_off = False
             gc.enable()
             gc.set_threshold(gc.get_threshold()[0] or _USUAL_THRESHOLD)
+        return size
 
 
 def _resident_bytes() -> int:

@@ -7,7 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy.random  # noqa: F401  The worker loop imports it. A forked worker then has it already.
 
@@ -16,17 +16,34 @@ from shmloader._codec.collate import collate_into
 from shmloader._codec.ownership import owned_bytes
 from shmloader._compat import worker_loop
 from shmloader._compat.messages import MessageShape
+from shmloader._dataset.segment import WorkerArgs
+from shmloader._dataset.skeleton import SpooledDataset
 from shmloader._os import signals
-from shmloader._recovery.replay import Replay
 from shmloader._worker import after_fork, children
-from shmloader._worker.config import Placeholder, Tolerance, WorkerConfig
+from shmloader._worker.config import Placeholder, WorkerConfig
 from shmloader._worker.fetcher import Fetching
 from shmloader._worker.pacing import Pacer
 from shmloader._worker.queues import ResultQueue, TaskQueue
-from shmloader._worker.samples import ForgivingLoader, SampleLoader
+from shmloader._worker.samples import SampleLoader
 
 
-def main(config: WorkerConfig, call: Any, leftovers: tuple[str, ...] = ()) -> None:
+class Recovers(Protocol):
+    """Changes how a worker that can be replaced loads its samples and answers its tasks."""
+
+    def sample_loader(
+        self, endpoint: _core.WorkerEndpoint, config: WorkerConfig
+    ) -> SampleLoader: ...
+
+    def queue(self, tasks: TaskQueue, results: ResultQueue, is_stream: bool) -> object:
+        """What stands in for both queues."""
+
+
+def main(
+    config: WorkerConfig,
+    call: WorkerArgs | SpooledDataset,
+    recovery: Recovers | None,
+    leftovers: tuple[str, ...] = (),
+) -> None:
     """`call.load()` gives the worker loop and its arguments.
 
     `leftovers` are the files to remove if the trainer is killed.
@@ -52,14 +69,12 @@ def main(config: WorkerConfig, call: Any, leftovers: tuple[str, ...] = ()) -> No
         loop, args, kwargs = call.load()
         shape = MessageShape.of(loop, args, kwargs)
         # A stream's fingerprint needs tensors.
-        sends_at_once = worker_loop.loop_only_sends(loop) and not (
-            config.resumption and shape.is_stream
-        )
+        sends_at_once = worker_loop.loop_only_sends(loop) and not (recovery and shape.is_stream)
         tasks, results = _queues(
-            endpoint, config, shape, collate_to_send if sends_at_once else None
+            endpoint, config, recovery, shape, collate_to_send if sends_at_once else None
         )
         args, kwargs = worker_loop.mark_its_fetchers(loop, args, kwargs)
-        if seconds := config.tolerance.sample_timeout:
+        if seconds := config.options.sample_timeout:
             endpoint.limit_sample_time(seconds, signals.STACK_SIGNAL, native_reports)
         ours: dict[int, object] = {
             id(Placeholder.TASKS): tasks,
@@ -88,21 +103,23 @@ def main(config: WorkerConfig, call: Any, leftovers: tuple[str, ...] = ()) -> No
 def _queues(
     endpoint: _core.WorkerEndpoint,
     config: WorkerConfig,
+    recovery: Recovers | None,
     shape: MessageShape,
     collate_to_send: Callable[[Any], Any] | None,
 ) -> tuple[object, object]:
     """The worker loop's two queues. This also installs the fetcher, whose errors they send."""
-    index, resumption, tolerance = config.index, config.resumption, config.tolerance
-    forgiving = ForgivingLoader(endpoint, index, skips=tolerance.max_bad_samples > 0)
-    samples = forgiving if resumption else SampleLoader(endpoint, index)
-    fetching = Fetching(endpoint, index, samples, collate_to_send, tolerance != Tolerance())
+    index = config.index
+    samples = (
+        recovery.sample_loader(endpoint, config) if recovery else SampleLoader(endpoint, index)
+    )
+    fetching = Fetching(endpoint, index, samples, collate_to_send, config.options.watches_samples)
     fetching.install()
     tasks = TaskQueue(endpoint, Pacer(endpoint, config, samples.spent))
-    results = ResultQueue(fetching, shape, reports=resumption is not None)
-    if resumption is None:
+    results = ResultQueue(fetching, shape, reports=recovery is not None)
+    if recovery is None:
         return tasks, results
-    replay = Replay(tasks, results, forgiving, resumption, index, shape.is_stream)
-    return replay, replay
+    both = recovery.queue(tasks, results, shape.is_stream)
+    return both, both
 
 
 def _take_signals(endpoint: _core.WorkerEndpoint, trainer_pid: int, reports: int) -> None:

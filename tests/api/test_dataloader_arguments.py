@@ -297,7 +297,7 @@ def test_a_given_setting_overrides_the_contexts(chosen, settings):
 
 def test_positional_arguments_are_dataloaders():
     loader = make_loader(MAP, 4, False, None, None, 2)
-    assert type(loader) is data.DataLoader
+    assert type(loader) is shmloader.RingLoader
     assert (loader.batch_size, loader.num_workers) == (4, 2)
     assert isinstance(loader.multiprocessing_context, RingContext)
 
@@ -324,7 +324,7 @@ def test_the_ring_follows_later_changes_of_num_workers(at_first, clone):
     for workers in (2, 0, 1):
         set_workers(loader, workers)
         for each in (loader, clone(loader)):
-            assert type(each) is data.DataLoader
+            assert isinstance(each, data.DataLoader)
             assert [in_segment(rows) for rows, _ in each] == [workers > 0] * 2
             assert shmloader.stats(each).transport == ("ring" if workers else "stock")
 

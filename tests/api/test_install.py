@@ -7,8 +7,9 @@ import pickle
 import pytest
 import torch
 from support.data import Items, MiB, Patterns, assert_same
+from support.fresh import run_fresh
 from support.procfs import in_segment
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, dataloader
 
 import shmloader
 from shmloader import RingContext
@@ -68,6 +69,49 @@ def test_uninstall_restores_torch_however_often_either_was_called():
         assert (dict(vars(DataLoader)), dict(vars(iterator))) == originals
         assert loader.multiprocessing_context is None
         assert transport_of(loader) == "stock"
+
+
+def classes_after_each_use():
+    def classes():
+        owners = (
+            DataLoader,
+            dataloader._MultiProcessingDataLoaderIter,
+            dataloader._BaseDataLoaderIter,
+        )
+        return [{k: v for k, v in vars(it).items() if k != "__slotnames__"} for it in owners]
+
+    before = classes()
+    for options in ({}, {"num_workers": "auto"}, {"device": "cpu", "transport": "stock"}):
+        DATASET.check_epoch(
+            pickle.loads(pickle.dumps(shmloader.make_loader(DATASET, 4, **options)))
+        )
+    DATASET.check_epoch(plain(multiprocessing_context=RingContext(device="cpu")))
+    return classes() == before
+
+
+def test_nothing_but_install_patches_torch():
+    assert run_fresh(classes_after_each_use)
+
+
+def uninstall_under_a_later_wrapper():
+    cls, calls = dataloader._MultiProcessingDataLoaderIter, []
+    shmloader.install()
+    ours = cls.__init__
+    cls.__init__ = lambda *args: calls.append(ours(*args))
+    shmloader.uninstall()
+    transports = [transport_of(plain())]
+    shmloader.install()
+    return [*transports, transport_of(plain())], len(calls)
+
+
+def test_uninstall_leaves_a_later_librarys_wrapper():
+    assert run_fresh(uninstall_under_a_later_wrapper) == (["stock", "ring"], 2)
+
+
+def test_a_context_moves_batches_with_the_ring_turned_off(monkeypatch):
+    monkeypatch.setenv("SHMLOADER_TRANSPORT", "stock")
+    loader = plain(multiprocessing_context=RingContext(device="meta"), persistent_workers=True)
+    assert [batch[0].is_meta for _ in range(2) for batch in loader] == [True] * 8
 
 
 def test_running_workers_keep_their_transport():

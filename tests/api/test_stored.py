@@ -8,6 +8,19 @@ stored/format_1.pickle was written by release c57b6bf, after an epoch of each lo
     stock      make_loader(range(8), 4, num_workers=1, transport="stock")
     installed  DataLoader(range(8), 4, num_workers=1), under install(ring_bytes="4MiB")
     stats      stats(made)
+
+stored/format_2.pickle was written by release 890186a. It has a separate pickle of each of these.
+Each loader is make_loader(range(8), 4, ...), and had run an epoch.
+
+    context       a RingContext with every option
+    made          num_workers=1, ring_bytes="2MiB", max_restarts=1
+    auto          num_workers="auto"
+    no workers    ring_bytes="2MiB"
+    device        device="meta"
+    stock device  num_workers=1, transport="stock", device="meta"
+    given         a DataLoader with one worker and RingContext(device="meta")
+    list          a SharedList
+    stats         stats(made)
 """
 
 import io
@@ -17,7 +30,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.data import MiB
+from support.data import MiB, assert_same
 from support.fresh import run_fresh
 from torch.utils.data import DataLoader
 
@@ -25,6 +38,7 @@ import shmloader
 from shmloader import RingContext, make_loader
 
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "format_1.pickle"
+FORMAT_2 = FORMAT_1.with_name("format_2.pickle")
 
 
 def epoch(loader):
@@ -51,12 +65,44 @@ def test_format_1_loads_and_runs(stored_again):
     assert run_fresh(use_format_1, stored_again) == ("stock", 0, 0)
 
 
+@pytest.mark.parametrize("stored_again", [False, True])
+def test_format_2_loads_and_runs_and_patches_nothing(stored_again):
+    before = dict(vars(DataLoader))
+    stored = {name: pickle.loads(it) for name, it in pickle.loads(FORMAT_2.read_bytes()).items()}
+    if stored_again:
+        stored = pickle.loads(pickle.dumps(stored))
+    assert repr(stored["context"]) == (
+        "RingContext('fork', ring_bytes=2097152, stall_warning=7, max_restarts=2, "
+        "max_bad_samples=3, sample_timeout=60, device='meta')"
+    )
+    assert_same(list(stored["list"]), [{"n": 1, "t": torch.ones(2)}, "two", (3,)])
+    assert (stored["stats"].transport, stored["stats"].batches) == ("ring", 2)
+    assert epoch(stored["made"]) == ("ring", 2, 2 * MiB)
+    assert (
+        epoch(stored["auto"])[0] == "ring"
+        and stored["auto"].multiprocessing_context._chooses_workers
+    )
+
+    idle = stored["no workers"]
+    assert (epoch(idle), idle.multiprocessing_context) == (("stock", 0, 0), None)
+    assert shmloader.stats(idle).steps == 2
+    idle.num_workers = 1
+    assert epoch(idle) == ("ring", 2, 2 * MiB)
+
+    for name, transport in {"device": "stock", "stock device": "stock", "given": "ring"}.items():
+        assert [batch.is_meta for batch in stored[name]] == [True, True]
+        assert shmloader.stats(stored[name]).transport == transport
+    assert type(stored["given"]) is DataLoader
+    assert vars(DataLoader).keys() - before.keys() <= {"__slotnames__"}
+    assert vars(DataLoader).items() >= before.items()
+
+
 def our_names_in(value):
     operations = pickletools.genops(pickle.dumps(value, 2))
     return {name for op, name, _ in operations if op.name == "GLOBAL" and "shmloader" in name}
 
 
-def test_new_pickles_name_only_the_public_class():
+def test_new_pickles_name_only_public_classes():
     shmloader.install()
     try:
         loaders = [
@@ -67,7 +113,7 @@ def test_new_pickles_name_only_the_public_class():
         ]
         for loader in loaders:
             epoch(loader)
-            assert our_names_in(loader) == {"shmloader RingContext"}
+            assert our_names_in(loader) - {"shmloader RingLoader"} == {"shmloader RingContext"}
     finally:
         shmloader.uninstall()
 

@@ -1,9 +1,11 @@
 """Each private name of torch and multiprocessing that we use still means what we expect."""
 
+import ast
 import copyreg
 import inspect
 import re
 import time
+from multiprocessing import forkserver, spawn
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ from support.pinning import pretend_accelerator
 from torch.utils.data import DataLoader, _utils, dataloader
 
 import shmloader
-from shmloader._compat import collate, lookup, messages, mp, quick_next, tensors, worker_loop
+from shmloader._compat import collate, lookup, messages, mp, tensors, worker_loop
 from shmloader._compat import iterator as iterators
 
 
@@ -77,23 +79,30 @@ def test_a_walk_that_nests_a_batch_otherwise_than_torch_is_not_used(monkeypatch)
     assert _utils.collate.collate is collate.collate_walk
 
 
-def test_a_collated_batch_still_goes_straight_to_the_queue():
+def test_the_loop_passes_a_collated_batch_to_the_queue_and_to_nothing_else():
+    """Once this passes on a later torch, raise the bound in LOOP_ONLY_SENDS."""
+    loop, fetchers = inspect.getsource(_utils.worker._worker_loop), inspect.getsource(_utils.fetch)
+    names = [n for n in ast.walk(ast.parse(loop)) if isinstance(n, ast.Name) and n.id == "data"]
+    statements = {line.partition("#")[0].strip() for line in loop.splitlines()}
+    assert fetchers.count(".collate_fn(") == fetchers.count("return self.collate_fn(data)\n")
+    assert {"data = fetcher.fetch(index)", "data_queue.put((idx, data))"} <= statements
+    assert sum(isinstance(name.ctx, ast.Load) for name in names) == 1
     assert worker_loop.loop_only_sends(_utils.worker._worker_loop)
 
 
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("data_queue.put((idx, data))", "print(data); data_queue.put((idx, data))"),
-        ("data_queue.put((idx, data))", "data_queue.put((idx, pin(data)))"),
-        ("data = fetcher.fetch(index)", "data = fetcher.fetch(index).float()"),
-        ("return self.collate_fn(data)", "return self.collate_fn(data).float()"),
-    ],
-)
-def test_a_torch_that_does_more_with_a_batch_is_noticed(old, new, monkeypatch):
-    getsource = inspect.getsource
-    monkeypatch.setattr(inspect, "getsource", lambda module: getsource(module).replace(old, new))
-    assert not worker_loop._source_only_sends()
+def test_a_fetcher_that_does_more_with_a_batch_is_noticed(monkeypatch):
+    assert worker_loop._fetches_as_we_do()
+    usual = worker_loop._MapFetcher.fetch
+    monkeypatch.setattr(worker_loop._MapFetcher, "fetch", lambda *args: [usual(*args)])
+    assert not worker_loop._fetches_as_we_do()
+
+
+def test_what_we_assume_of_this_pythons_forkserver(monkeypatch):
+    monkeypatch.setattr(spawn, "get_preparation_data", lambda _: {"init_main_from_path": "a.py"})
+    monkeypatch.setitem(vars(forkserver._forkserver), "_preload_modules", ["__main__"])
+    source = inspect.getsource(forkserver)
+    assert mp.forkserver_preloads() == ("init_main_from_path" in source)
+    assert hasattr(forkserver, "atexit") == ("_run_exitfuncs" in source)
 
 
 def test_the_reducers_are_multiprocessings_own():
@@ -147,44 +156,20 @@ def test_the_iterator_is_found_and_intercepted(monkeypatch):
     )
     iterator = iter(loader)
     with pytest.raises(ValueError, match="Cannot find worker information"):
-        iterators._remove_worker_pids(id(iterator))
+        iterators.remove_worker_pids(id(iterator))
     found = iterators.LoaderIterator(iterator, loader)
-    assert (found.num_workers, found.prefetch_factor, found.timeout) == (2, 3, 50)
+    assert found.arguments() == iterators.LoaderArguments(2, 3, persistent=True, pins=True)
+    assert found.timeout == 50
     assert found.results() is iterator._data_queue
     assert iterator._pin_memory_thread.is_alive()
-    assert iterators.persistent_iterator_is_intercepted(loader)
+    assert iterators.kept_iterator(loader) is iterator
 
 
-def test_next_is_as_we_mirror_it_unless_a_tool_patched_it(monkeypatch):
-    def make():
-        return iter(shmloader.make_loader(range(4), None, num_workers=1))
-
-    quick = make()
-    assert type(quick) is quick_next.QuickIterator
-    assert (list(quick), quick._num_yielded) == ([0, 1, 2, 3], 4)
+def test_a_tool_that_patches_the_iterator_is_heard(monkeypatch):
+    batches = iter(shmloader.make_loader(range(4), None, num_workers=1))
     original = dataloader._BaseDataLoaderIter.__next__
     monkeypatch.setattr(dataloader._BaseDataLoaderIter, "__next__", lambda it: -original(it))
-    assert list(make()) == [0, -1, -2, -3]
-
-
-def test_the_label_is_skipped_only_while_nothing_observes():
-    assert not quick_next._has_observers()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
-        assert quick_next._has_observers()
-        assert quick_next._profiler._is_profiler_enabled
-    assert not quick_next._has_observers()
-    assert not quick_next._profiler._is_profiler_enabled
-
-
-def test_before_workers_start():
-    calls = []
-    undo = iterators.before_workers_start(lambda loader: lambda: calls.append(loader))
-    try:
-        list(loader := DataLoader([1], num_workers=1))
-    finally:
-        undo()
-    list(loader)
-    assert calls == [loader]
+    assert (list(batches), batches._num_yielded) == ([0, -1, -2, -3], 4)
 
 
 class ByName(shmloader.RingContext):

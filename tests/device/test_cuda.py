@@ -2,7 +2,6 @@
 
 import itertools
 import time
-import warnings
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ from support.data import Items, MiB, Patterns, assert_same
 from support.fresh import run_fresh
 
 from shmloader import make_loader
-from shmloader._device import registered
 from shmloader._device.runtime import TorchRuntime
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -46,14 +44,6 @@ def test_cuda_tensors_take_torchs_own_route():
     assert seen == [(True, [index, index + 1]) for index in range(0, 8, 2)]
 
 
-@pytest.fixture(params=["0", "1"], ids=["staged", "registered"])
-def either_path(request, monkeypatch):
-    monkeypatch.setenv(registered.SWITCH, request.param)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "shmloader")  # A fallback would leave a path untested.
-        yield
-
-
 def mismatches(batch, expected):
     """On the current stream, behind a long kernel, with no wait on the CPU."""
     torch.cuda._sleep(5_000_000)
@@ -67,7 +57,7 @@ def expected_rows(dataset):
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 0}, {"persistent_workers": True}], ids=str)
 @pytest.mark.parametrize("on_a_side_stream", [False, True])
-def test_device_behind_a_busy_stream(either_path, options, on_a_side_stream):
+def test_device_behind_a_busy_stream(options, on_a_side_stream):
     dataset = Patterns(256, MiB)
     expected = expected_rows(dataset)
     loader = make_loader(dataset, 4, device="cuda", **{"num_workers": 4} | options)
@@ -82,10 +72,10 @@ def wrong_values_with_late_copies(monkeypatch):
     """Our stream is the busy one here, so a batch is used at once and its source is read late."""
     usual = TorchRuntime.copy
 
-    def copy(self, pieces):
+    def copy(self, source):
         with torch.cuda.stream(self._stream):
             torch.cuda._sleep(20_000_000)
-        return usual(self, pieces)
+        return usual(self, source)
 
     monkeypatch.setattr(TorchRuntime, "copy", copy)
     dataset = Patterns(128, MiB)
@@ -95,18 +85,17 @@ def wrong_values_with_late_copies(monkeypatch):
     return int(sum(wrong))
 
 
-def test_device_with_late_copies(either_path, monkeypatch):
+def test_device_with_late_copies(monkeypatch):
     assert wrong_values_with_late_copies(monkeypatch) == 0
 
 
 @pytest.mark.parametrize("call", ["hand_over", "query"])
-def test_late_copies_show_a_missing_wait_and_a_lease_that_ends_early(call, monkeypatch):
-    monkeypatch.setenv(registered.SWITCH, "1")
+def test_late_copies_show_a_missing_wait_and_a_source_that_is_freed_early(call, monkeypatch):
     monkeypatch.setattr(TorchRuntime, call, lambda *_: True)
     assert wrong_values_with_late_copies(monkeypatch) > 0
 
 
-def test_device_with_a_graph_captured_in_the_middle_of_an_epoch(either_path):
+def test_device_with_a_graph_captured_in_the_middle_of_an_epoch():
     dataset = Patterns(128, MiB)
     expected, graph = expected_rows(dataset), torch.cuda.CUDAGraph()
     wrong = torch.zeros((), dtype=torch.int64, device="cuda")
@@ -125,7 +114,7 @@ def test_device_with_a_graph_captured_in_the_middle_of_an_epoch(either_path):
     assert (number, int(wrong)) == (31, 0)
 
 
-def test_device_holds_three_batches_at_most(either_path):
+def test_device_holds_three_batches_at_most():
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
     loader = make_loader(Patterns(40, 8 * MiB), 4, num_workers=4, device="cuda")
@@ -134,7 +123,7 @@ def test_device_holds_three_batches_at_most(either_path):
     assert torch.cuda.memory_reserved() - before <= 3 * 32 * MiB + 4 * MiB
 
 
-def test_device_keeps_small_tensors_and_their_aliasing(either_path):
+def test_device_keeps_small_tensors_and_their_aliasing():
     def sample(index):
         base = torch.arange(100) + index
         return {"base": base, "tail": base[40:], "flag": torch.tensor(True), "half": base.half()}

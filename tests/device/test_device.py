@@ -6,13 +6,11 @@ import dataclasses
 import functools
 import gc
 import itertools
-import mmap
 import multiprocessing
 import os
 import pickle
 import time
 import types
-import warnings
 import weakref
 
 import numpy as np
@@ -29,25 +27,19 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import shmloader
 from shmloader import RingContext, ShmLoaderError, make_loader
-from shmloader._device import registered, runtime, transfer
+from shmloader._device import runtime, transfer
 from shmloader._worker import pacing
 
 SAMPLE = 256 * KiB
 
 
-@pytest.fixture(params=["staged", "registered"])
-def fake(request, monkeypatch):
+@pytest.fixture
+def fake(monkeypatch):
     fake = FakeDevice()
-    fake.path = request.param
-    monkeypatch.setenv(registered.SWITCH, str(int(request.param == "registered")))
     monkeypatch.setattr(runtime, "open_device", lambda name: (torch.device("cpu"), fake))
     yield fake
     gc.collect()
-    assert (fake.faults, fake.registrations) == ([], {})
-
-
-def only(path):
-    return pytest.mark.parametrize("fake", [path], indirect=True)
+    assert fake.faults == []
 
 
 def on_device(dataset, batch_size=2, **options):
@@ -83,13 +75,10 @@ def test_every_batch_is_right_however_late_it_is_read(fake, options):
         assert train(fake, loader, dataset.check) == list(range(60))
 
 
-def test_the_paths_differ_in_what_the_cpu_copies(fake):
+def test_the_cpu_copies_each_byte_once(fake):
     dataset = Patterns(200, SAMPLE)
     train(fake, on_device(dataset), dataset.check)
-    if fake.path == "staged":
-        assert (fake.registered_bytes, fake.staged_bytes // SAMPLE) == (0, 200)
-    else:
-        assert fake.registered_bytes < 100 * SAMPLE and fake.staged_bytes < 20 * SAMPLE
+    assert fake.staged_bytes // SAMPLE == 200
 
 
 def test_the_fake_catches_a_source_that_is_let_go_too_early(fake, monkeypatch):
@@ -97,21 +86,6 @@ def test_the_fake_catches_a_source_that_is_let_go_too_early(fake, monkeypatch):
     dataset = Patterns(60, SAMPLE)
     firsts = train(fake, on_device(dataset), lambda batch: batch[0][:, 0].tolist())
     assert len(firsts) == 60 and firsts != [int(dataset[index][0][0]) for index in range(60)]
-    fake.faults.clear()
-
-
-@only("registered")
-def test_the_fake_catches_a_discard_and_a_copy_across_registrations(fake):
-    memory = mmap.mmap(-1, 2 * SAMPLE)
-    tensor = torch.frombuffer(memory, dtype=torch.uint8)
-    for half in tensor.chunk(2):
-        fake.register(half.data_ptr(), SAMPLE)
-    fake.copy([tensor])
-    fake.wait(fake.record())
-    memory.madvise(mmap.MADV_REMOVE, 0, SAMPLE)
-    for half in tensor.chunk(2):
-        fake.unregister(half.data_ptr())
-    assert fake.faults == ["a copy lies in no one registration", "registered pages were discarded"]
     fake.faults.clear()
 
 
@@ -367,22 +341,12 @@ def test_an_early_break(fake, persistent):
             fake.enqueue(functools.partial(dataset.check, batch))
     assert train(fake, loader, dataset.check) == list(range(40))
     del loader
-    assert not multiprocessing.active_children() and not fake.registrations
+    assert not multiprocessing.active_children()
 
 
-@pytest.mark.parametrize(
-    ("fake", "call"),
-    [
-        *itertools.product(
-            ["staged", "registered"], ["wait", "pinned", "copy", "record", "hand_over"]
-        ),
-        *itertools.product(["registered"], ["register", "unregister"]),
-    ],
-    indirect=["fake"],
-)
+@pytest.mark.parametrize("call", ["wait", "pinned", "copy", "record", "hand_over"])
 def test_ctrl_c_loses_no_batch(fake, call, monkeypatch):
     usual, count = getattr(fake, call), itertools.count(1)
-    monkeypatch.setattr(registered, "_MOST_REGISTRATIONS", 2 if "register" in call else 512)
 
     def interrupted(*args):
         result = usual(*args)
@@ -462,24 +426,11 @@ def test_a_fork(fake):
     seen = train(fake, itertools.islice(batches, 8), dataset.check)
     fake.enqueue(functools.partial(lambda it: seen.extend(dataset.check(it)), next(batches)))
     if not (child := os.fork()):
-        mapped = {start for start, _ in procfs.segment_mappings()} & fake.registrations.keys()
         del batches
         gc.collect()
-        os._exit(len(mapped) + len(fake.faults))
+        os._exit(len(fake.faults))
     assert os.waitpid(child, 0)[1] == 0
     assert train(fake, batches, dataset.check, seen) == list(range(40))
-
-
-@only("registered")
-def test_memory_that_cannot_be_registered_is_staged_with_one_warning(fake):
-    fake.refusal, dataset = "it is on a disk", Patterns(12, SAMPLE)
-    loader = on_device(dataset)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", RuntimeWarning)
-        assert train(fake, itertools.chain(loader, loader), dataset.check) == [*range(12)] * 2
-    assert [str(it.message) for it in caught] == [
-        "shmloader: batches are staged in pinned memory: it is on a disk."
-    ]
 
 
 def test_the_calls_to_torch_order_the_two_streams(monkeypatch):

@@ -16,6 +16,7 @@ import shmloader
 SQUARES = """
 import os, sys
 from shmloader import WorkerDiedError
+from shmloader._options import Options
 from shmloader._pool.diagnostics import TaskReader
 from shmloader._pool.pool import WorkerPool
 
@@ -26,9 +27,9 @@ def square(config, fatal):
             os._exit(3)
         endpoint.send_plain((task[0], task[1] ** 2))
 
-pool = WorkerPool(2, 2, None, [], TaskReader(repr))
+pool = WorkerPool(2, 2, Options(), [], TaskReader(repr))
 for number in (5, 6):
-    worker = pool.add_worker("fork", square, 13)
+    worker = pool.add_worker("fork", square, [13])
     worker.start()
     worker.handle.endpoint.send_plain((number, number))
 print(sorted(pool.receive(60) for _ in range(2)))

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, get_w
 
 import shmloader
 from shmloader import RingContext, ShmLoaderError, WorkerDiedError, make_loader, stats
-from shmloader._recovery.journal import _snapshot
+from shmloader._recovery.journal import snapshot
 
 
 def draws():
@@ -318,11 +318,11 @@ def test_a_successor_has_the_modes_and_the_plain_dataset_of_the_start(tmp_path):
 
 def test_a_task_that_views_a_large_tensor_is_kept_without_the_rest_of_it():
     order = torch.arange(100_000)
-    kept, [part] = _snapshot(order[:4]), _snapshot([order[4]])
+    kept, [part] = snapshot(order[:4]), snapshot([order[4]])
     order.zero_()
     assert (kept.tolist(), part) == ([0, 1, 2, 3], 4)
     assert (kept.untyped_storage().nbytes(), part.untyped_storage().nbytes()) == (32, 8)
-    first, second = _snapshot([(video := [], 0), (video, 1)])
+    first, second = snapshot([(video := [], 0), (video, 1)])
     assert first[0] is second[0] is not video
-    [(_, nested)] = _snapshot([(224, {"at": order[5]})])
+    [(_, nested)] = snapshot([(224, {"at": order[5]})])
     assert nested["at"].untyped_storage().nbytes() == 8

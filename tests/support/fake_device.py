@@ -4,7 +4,6 @@ It keeps raw addresses, and reads them as late as a real device may. Its memory 
 """
 
 import ctypes
-import mmap
 import os
 import threading
 import weakref
@@ -22,20 +21,11 @@ class Event:
     steps: int = 0  # And so many of the consumer's steps.
 
 
-def all_are_mapped(address, size):
-    """A discard unmaps a page in every process, and nothing but us touches these addresses."""
-    first, last = address // mmap.PAGESIZE, (address + size - 1) // mmap.PAGESIZE
-    with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
-        entries = os.pread(pagemap.fileno(), 8 * (last - first + 1), 8 * first)
-    return bool((np.frombuffer(entries, np.uint64) >> np.uint64(63)).all())
-
-
 class FakeDevice:
-    def __init__(self, refusal=""):
-        self.refusal = refusal
+    def __init__(self):
         self.faults, self.captures = [], False
-        self.registrations, self._pinned = {}, {}
-        self.registered_bytes = self.staged_bytes = self.transfers = 0
+        self._pinned = {}
+        self.staged_bytes = self.transfers = 0
         self._queue, self._done = [], 0
         # Each step has the copies that it waits for, a function, and the memory that it holds.
         self._steps, self._steps_done, self._needed = [], 0, 0
@@ -65,51 +55,23 @@ class FakeDevice:
         self.staged_bytes += size
         return tensor
 
-    def register(self, address, size):
-        self._called()
-        if any(at < address + size and address < at + n for at, n in self.registrations.items()):
-            self.faults.append("registrations overlap")
-        if not self.refusal:
-            ctypes.string_at(address, size)
-            self.registrations[address] = size
-            self.registered_bytes += size
-        return self.refusal
-
-    def unregister(self, address):
-        self._called()
-        if address in self.registrations:
-            self._check_pages(address, self.registrations.pop(address))
-
     def is_capturing(self):
         return self.captures
-
-    def _check_pages(self, address, size):
-        if not all_are_mapped(address, size):
-            self.faults.append("registered pages were discarded")
 
     def _is_readable(self, address, size):
         if any(at <= address and address + size <= at + it.size for at, it in self._pinned.items()):
             return True
-        if any(at <= address and address + size <= at + n for at, n in self.registrations.items()):
-            self._check_pages(address, size)
-            return True
-        self.faults.append("a copy lies in no one registration")
+        self.faults.append("a copy is from memory that is not pinned")
         return False
 
-    def copy(self, pieces):
+    def copy(self, source):
         self._called()
         self.transfers += 1
-        joined, sources = (
-            self._allocate(sum(map(len, pieces))),
-            [(it.data_ptr(), len(it)) for it in pieces],
-        )
+        joined, address, size = self._allocate(len(source)), source.data_ptr(), len(source)
 
         def read():
-            at = joined.data_ptr()
-            for address, size in sources:
-                if self._is_readable(address, size):
-                    ctypes.memmove(at, address, size)
-                at += size
+            if self._is_readable(address, size):
+                ctypes.memmove(joined.data_ptr(), address, size)
 
         self._queue.append(read)
         return joined

@@ -134,7 +134,7 @@ def test_a_worker_collects_its_own_garbage_once_it_piles_up_and_never_the_traine
     try:
         turn_off()
         folder = Cycle(tempfile.TemporaryDirectory()).held.name
-        seen = list(make_loader(Items(load, 40), None, num_workers=1))
+        seen = list(make_loader(Items(load, 100), None, num_workers=1))
         assert (seen[8], seen[-1]) == ([False, False], [True, True])
         assert os.path.exists(folder)
     finally:

@@ -68,10 +68,6 @@ void prefer_huge_pages(std::span<std::byte> pages) {
   ::madvise(pages.data(), pages.size(), MADV_HUGEPAGE);
 }
 
-void keep_from_children(std::span<std::byte> pages) {
-  ::madvise(pages.data(), pages.size(), MADV_DONTFORK);
-}
-
 bool Mapping::discard(Range range) const {
   check_whole_pages(range);
   return ::madvise(data() + range.offset, range.size, MADV_REMOVE) == 0;

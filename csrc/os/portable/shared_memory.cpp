@@ -49,7 +49,6 @@ constinit const SystemTraits kSystem{
 
 void prefault(std::span<std::byte>) {}
 void prefer_huge_pages(std::span<std::byte>) {}
-void keep_from_children(std::span<std::byte>) {}
 
 bool Mapping::discard(Range range) const {
   check_whole_pages(range);

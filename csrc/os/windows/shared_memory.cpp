@@ -50,7 +50,6 @@ std::size_t page_size() {
 bool address_space_is_limited() { return false; }
 void prefault(std::span<std::byte>) {}
 void prefer_huge_pages(std::span<std::byte>) {}
-void keep_from_children(std::span<std::byte>) {}
 
 Mapping::Mapping(std::span<std::byte> pages, std::shared_ptr<const void> owner)
     : pages_(pages), owner_(std::move(owner)) {

@@ -7,11 +7,19 @@ inherits an iterator, and finalises it, has no effect on the workers.
 import re
 import sys
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from shmloader import _core
-from shmloader._stats.counters import Counters
 
 _ANSWER = re.compile(r"\x01([01]*)\x01")
+
+
+class CountsBatches(Protocol):
+    def open(self, endpoint: _core.TrainerEndpoint) -> None: ...
+
+    def note_sizes(self) -> None: ...
+
+    def close(self, endpoint: _core.TrainerEndpoint) -> None: ...
 
 
 class WorkerHandle:
@@ -21,7 +29,7 @@ class WorkerHandle:
         self,
         index: int,
         endpoint: _core.TrainerEndpoint,
-        counters: Sequence[Counters],
+        counters: Sequence[CountsBatches],
         keep: object,
     ) -> None:
         self.index = index

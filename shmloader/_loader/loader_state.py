@@ -1,0 +1,28 @@
+"""What a loader remembers from one iterator to the next, besides its statistics."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from shmloader._errors import warn
+from shmloader._recovery.bad_samples import KnownBad
+
+_ATTRIBUTE = "_shmloader_state"
+
+
+@dataclass
+class LoaderState:
+    known_bad: KnownBad = field(default_factory=KnownBad)
+    warned_of: set[str] = field(default_factory=set)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A stored loader must name no private class.
+
+    @staticmethod
+    def of(loader: Any) -> "LoaderState":
+        state = vars(loader)[_ATTRIBUTE] = vars(loader).get(_ATTRIBUTE) or LoaderState()
+        return state
+
+    def warn_once(self, subject: str, message: str) -> None:
+        if subject not in self.warned_of:
+            self.warned_of.add(subject)
+            warn(message)
