@@ -11,7 +11,7 @@ INSTALL := _SHMLOADER_NEEDS_MODULE=1 $(PIP) --no-deps --no-build-isolation \
 	-Ccmake.define.SHMLOADER_WERROR=ON -Ccmake.define.SHMLOADER_DEVELOPMENT=ON
 
 .PHONY: demo test test-cpp test-python test-frameworks test-parity test-slow test-newest test-oldest
-.PHONY: test-posix test-posix-quick test-large-pages test-windows test-aarch64 test-gvisor
+.PHONY: test-forkserver test-posix test-posix-quick test-large-pages test-windows test-aarch64 test-gvisor
 .PHONY: build-windows build-macos wheel test-memory-limit test-gpu lint format verify bench clean
 
 # make demo IMAGES=folder trains on your own JPEG files.
@@ -55,10 +55,17 @@ test-posix: build/posix/.package $(VENV)/.package
 	verify/cpp.sh portable
 	$(POSIX) tests tests/portable
 
+TRANSPORT := $(addprefix tests/codec/test_,batches.py batch_types.py leases.py sample_errors.py) \
+	tests/pool/test_deaths.py
+
 # For a slow host: the tests of the transport that start few new interpreters.
 BROAD := $(foreach name,batches batch_types collate deaths empty leases lifecycle prefetch stats \
 	dataloader_arguments restarts bad_samples sample_errors shared_list, \
 	$(wildcard tests/*/test_$(name).py))
+
+# The transport under forkserver, which is the default from Python 3.14.
+test-forkserver: $(VENV)/.package
+	$(VENV)/bin/pytest -q -n 3 -m 'not slow' --start-method forkserver $(TRANSPORT)
 
 test-large-pages: $(VENV)/.package
 	_SHMLOADER_PAGE_BYTES=65536 verify/cpp.sh clang

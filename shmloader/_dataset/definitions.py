@@ -8,9 +8,11 @@ from types import FunctionType
 from typing import Any
 
 from shmloader._compat import cloud, mp
+from shmloader._dataset.contents import CachedFunction
+from shmloader._dataset.files import Call
 from shmloader._dataset.naming import ScriptName, is_found_by_name, worker_finds
-from shmloader._dataset.places import globals_of
-from shmloader._dataset.used_globals import CachedFunction, UsedGlobals, module_of
+from shmloader._dataset.places import Assignment, globals_of
+from shmloader._dataset.used_globals import UsedGlobals, module_of
 
 
 class DefinitionReducer:
@@ -45,7 +47,9 @@ class DefinitionReducer:
             return self._cloud.reduce_definition(value)
         # Like a function with a name, it must see what worker_init_fn sets in that module. The
         # module's globals go with it, as unpickling the dataset may already call it.
-        along = {it.place.path[0]: it.value for it in self.globals.take(only_of=module)}
+        along = {
+            it.place.path[0]: Call(Assignment.apply, it) for it in self.globals.take(only_of=module)
+        }
         return self._cloud.reduce_into_module(value, (globals_of, (module,)), along)
 
 

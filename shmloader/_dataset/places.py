@@ -8,6 +8,9 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
 
+from shmloader._dataset.contents import Contents
+from shmloader._generators import set_state
+
 
 class Place(NamedTuple):
     """A module's global, or an attribute or an item of one, such as `conf.Settings.scale`."""
@@ -38,16 +41,34 @@ class Place(NamedTuple):
 
 
 class Assignment(NamedTuple):
+    """Gives a place in a worker the trainer's value."""
+
     place: Place
     value: Any
-    # Whether the place is only another name of an object that is used elsewhere.
-    is_alias: bool = False
+    digest: bytes | None = None  # See `Contents.digest`.
+    # The other globals that refer to the value or to a part of it, each with that part.
+    aliases: tuple[tuple[Place, Any], ...] = ()
+
+    def apply(self) -> Any:
+        """Returns what the place now holds."""
+        # If the worker's own import made an equal object, other objects may refer to that one.
+        with contextlib.suppress(Exception):
+            if self.digest:
+                (contents := Contents()).dump(own := self.place.get())
+                if contents.digest() == self.digest:
+                    return own
+        self.place.set(self.value)
+        for place, part in self.aliases:
+            if place.module in sys.modules:
+                place.set(part)
+        return self.value
 
 
-def assign(assignments: list[Assignment]) -> None:
-    for place, value, is_alias in assignments:
-        if not is_alias or place.module in sys.modules:
-            place.set(value)
+def own_generator(place: Place, spare: Any, state: Any) -> Any:
+    """A generator in this state: the worker's own if it has one, as a transform may hold that."""
+    generator = own_or_new(place, lambda: spare, type(spare).__name__)
+    set_state(generator, state)
+    return generator
 
 
 def own_or_new(place: Place, make: Callable[[], object], class_name: str) -> object:

@@ -9,13 +9,17 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
+from shmloader._codec.tensor_parts import as_bytes
 from shmloader._dataset.arrays import ArraySnapshots
 from shmloader._dataset.errors import unpicklable
+from shmloader._dataset.files import Call
 from shmloader._dataset.naming import Question
 from shmloader._dataset.skeleton import DatasetPickle, SpooledDataset
-from shmloader._dataset.storages import SharedStorages
+from shmloader._dataset.storages import SharedStorages, storage_over
 from shmloader._os import backing
 
 # If every worker rewrites a shared array, its snapshot is one copy more than stock has. With so
@@ -33,6 +37,7 @@ class DatasetSegment:
         self.users_objects = users_objects  # To find the one that cannot be pickled.
         self._storages = SharedStorages()
         self._arrays = ArraySnapshots()
+        self._bytes_of_globals: dict[StorageWeakRef, Any] = {}  # An array over each such storage.
 
     @property
     def refusal(self) -> str:
@@ -42,6 +47,7 @@ class DatasetSegment:
     def workers_started(self) -> None:
         """Free what is needed only to start workers."""
         self._arrays.close()
+        self._bytes_of_globals.clear()
 
     def refresh(self) -> None:
         """Call this as each later epoch of persistent workers starts."""
@@ -51,12 +57,26 @@ class DatasetSegment:
         """Share the leaves that we can. Returns, by leaf number, what unpickles as each of them."""
         kept = pickled.leaves_kept_elsewhere()
         storages = {n: leaf for n, leaf in kept.items() if isinstance(leaf, torch.UntypedStorage)}
-        found = self._storages.share(list(storages.values()), pickled.tensors)
-        shared = dict(zip(storages, found, strict=True))
         arrays = {n: leaf for n, leaf in kept.items() if n not in storages}
+        of_globals = [
+            n for n, it in storages.items() if StorageWeakRef(it) in pickled.storages_of_globals
+        ]
+        shared = self._share_copy_on_write({n: storages.pop(n) for n in of_globals})
+        found = self._storages.share(list(storages.values()), pickled.tensors)
+        shared.update(zip(storages, found, strict=True))
         if snapshots := self._snapshots():
             shared.update(zip(arrays, snapshots.share(list(arrays.values())), strict=True))
         return {number: leaf for number, leaf in shared.items() if leaf is not None}
+
+    def _share_copy_on_write(self, storages: dict[int, torch.UntypedStorage]) -> dict[int, Any]:
+        if self._workers < 2 or not backing.COPIES_ON_WRITE:
+            return {}
+        arrays = [
+            self._bytes_of_globals.setdefault(StorageWeakRef(it), np.from_dlpack(as_bytes(it)))
+            for it in storages.values()
+        ]
+        snapshots = zip(storages, self._arrays.share(arrays), strict=True)
+        return {number: Call(storage_over, it) for number, it in snapshots if it}
 
     def _snapshots(self) -> ArraySnapshots | None:
         if sys.platform == "win32":

@@ -16,7 +16,6 @@ from shmloader._compat import storages as torch_storages
 from shmloader._dataset.definitions import DefinitionReducer
 from shmloader._dataset.mapped_arrays import MappedArrays
 from shmloader._dataset.naming import Question
-from shmloader._dataset.places import assign
 from shmloader._dataset.spool import Spool
 
 
@@ -35,6 +34,7 @@ class DatasetPickle:
         pickler.dump([])
         pickler.dump(pickler.definitions.names.copy())
         self.untried_names = pickler.definitions.untried
+        self.storages_of_globals = pickler.definitions.globals.storages
 
     def leaves_kept_elsewhere(self) -> dict[int, Any]:
         """By number, the leaves that would outlive this pickle. Drops tensors that would not."""
@@ -68,7 +68,8 @@ class SpooledDataset:
             unpickler = _Unpickler(spool, leaves)
             value = unpickler.load()
             while assignments := unpickler.load():
-                assign(assignments)
+                for assignment in assignments:
+                    assignment.apply()
             vars(sys.modules["__main__"]).update(unpickler.load())
             return value
 

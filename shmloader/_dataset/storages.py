@@ -100,7 +100,7 @@ class SharedStorages:
             if block := self._blocks.get(key):
                 if (segment := block.segment) not in files:
                     files[segment] = MappedFile(segment, segment.used(), map_shared)
-                shared.append(Call(_storage_over, files[segment].part(block.offset, block.size)))
+                shared.append(Call(storage_over, files[segment].part(block.offset, block.size)))
             else:
                 shared.append(storage if is_live_shared(storage) else None)
         return shared
@@ -153,11 +153,11 @@ class SharedStorages:
                         # If share_memory_() later moves the storage away, this attribute keeps the
                         # block alive for any NumPy array that points into it.
                         setattr(storage, _BLOCK, block)
-                        _move(storage, _storage_over(block), keep_old=id(storage) in lent)
+                        _move(storage, storage_over(block), keep_old=id(storage) in lent)
                 to_come -= aligned(storage.nbytes())
 
 
-def _storage_over(memory: Any) -> torch.UntypedStorage:
+def storage_over(memory: Any) -> torch.UntypedStorage:
     return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
 
 
@@ -174,7 +174,7 @@ def _move(storage: torch.UntypedStorage, copy: torch.UntypedStorage, keep_old: b
 def _copy(storage: torch.UntypedStorage, block: _core.StorageBlock) -> None:
     # The storage may have been resized since the block was made.
     if size := min(storage.nbytes(), block.size):
-        _storage_over(block)[:size].copy_(storage[:size])
+        storage_over(block)[:size].copy_(storage[:size])
 
 
 def _share_as_stock(

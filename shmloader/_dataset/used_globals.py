@@ -1,35 +1,35 @@
 """Finds the global values that a function uses, so that a worker can be sent the trainer's.
 
 A function that goes by value has to see what it would in a forked worker. It uses its own globals,
-the attributes that it names of modules and classes, and what the program's other functions and
-objects use when it calls them. Every such value is sent, whether or not it has changed.
+the attributes that it names of modules and classes, and what the script's other functions use when
+it calls them. Every such value is sent. A function of another module is not followed: that module
+may have state which only works as a whole, so the worker has its own, as on stock.
 """
 
 import contextlib
+import copy
 import functools
-import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from shmloader._compat import cloud, mp
+from shmloader._compat import cloud
+from shmloader._dataset.contents import CODE, CachedFunction, Contents
 from shmloader._dataset.files import Call
 from shmloader._dataset.origins import Origin, origin_of
-from shmloader._dataset.places import Assignment, Place, own_or_new
+from shmloader._dataset.places import Assignment, Place, own_generator, own_or_new
+from shmloader._generators import get_state, is_generator
 
-CachedFunction = type(functools.cache(len))
-_CODE = (type, FunctionType, CachedFunction, ModuleType)
 _SCALARS = (type(None), bool, int, float, complex, str, bytes)
 # These have nothing that another process could use, so the worker keeps its own.
 _PER_PROCESS: dict[type, Callable[[], object]] = {
     type(make()): make for make in (threading.Lock, threading.RLock, threading.local)
 }
-# Code with one of these names may use any attribute.
+# A function with one of these names may use any attribute of the modules and classes that it names.
 _ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "attrgetter"}
 
 
@@ -53,6 +53,9 @@ class UsedGlobals:
         # The names in all the code that was followed, and in that which goes by value.
         self._names: set[str] = set()
         self._direct_names: set[str] = set()
+        self._used_whole: set[Place] = set()  # See `_ANY_ATTRIBUTE`.
+        # These are in globals, so each worker must have its own, as under fork.
+        self.storages: set[StorageWeakRef] = set()
         # By id, the objects that stand for the worker's own.
         self.stand_ins: dict[int, Call] = {}
 
@@ -60,7 +63,7 @@ class UsedGlobals:
         """Call this for each function that goes by value. Raises if a global cannot be sent."""
         self._follow_function(function, is_direct=True)
         looked_at = -1
-        while looked_at != (looked_at := len(self._places) + len(self._names)):
+        while looked_at != (looked_at := len(self._places) + len(self._followed)):
             for holder in list(self._holders.values()):
                 self._use_parts(holder)
 
@@ -80,15 +83,18 @@ class UsedGlobals:
         self._direct_names |= names if is_direct else set()
         module = module_of(function)
         for name in cloud.globals_named_in(function.__code__) & function.__globals__.keys():
+            value = function.__globals__[name]
+            if names & _ANY_ATTRIBUTE and isinstance(value, (type, ModuleType)):
+                self._used_whole.add(_place_of(value))
             if module:
-                self._use(Place(module, (name,)), function.__globals__[name], is_direct)
+                self._use(Place(module, (name,)), value, is_direct)
         for name in names & sys.modules.keys():  # It may import these as it runs.
             if origin_of(name) is Origin.PROGRAM:
                 self._follow(sys.modules[name], False)
         carried = function.__closure__, function.__defaults__, function.__kwdefaults__
         self._look_inside(carried)
         if module and not is_direct and self._goes_by_name(function):
-            place = Place(module, tuple(function.__qualname__.split(".")))
+            place = _place_of(function)
             for name in ("__defaults__", "__kwdefaults__"):
                 if defaults := getattr(function, name):
                     self._use(place.child(name), defaults, False)
@@ -96,19 +102,18 @@ class UsedGlobals:
     def _follow(self, code: Any, is_direct: bool) -> None:
         if isinstance(code, ModuleType):
             if sys.modules.get(code.__name__) is code:
-                self._hold(Place(code.__name__), vars(code), is_direct)
+                self._hold(_place_of(code), vars(code), is_direct)
         elif isinstance(code, type):
             for cls in filter(self._goes_by_name, code.__mro__):
                 if origin_of(cls.__module__) is not Origin.RUNTIME:
-                    place = Place(cls.__module__, tuple(cls.__qualname__.split(".")))
-                    self._hold(place, vars(cls), is_direct)
+                    self._hold(_place_of(cls), vars(cls), is_direct)
         elif id(code) not in self._followed:
             self._followed[id(code)] = code
             if isinstance(code, CachedFunction):
                 self._look_inside(code.__wrapped__)
-            elif origin_of(code.__globals__.get("__name__")) is Origin.PROGRAM:
+            elif code.__globals__.get("__name__") == "__main__":
                 self._follow_function(code, is_direct=False)
-            elif origin_of(code.__module__) is Origin.PROGRAM:  # A library's decorator wraps it.
+            elif code.__module__ == "__main__":  # A library's decorator wraps it.
                 self._look_inside(vars(code).get("__wrapped__"))
 
     def _hold(self, place: Place, parts: Mapping[str, Any], is_direct: bool) -> None:
@@ -116,7 +121,7 @@ class UsedGlobals:
 
     def _use_parts(self, holder: _Holder) -> None:
         origin = origin_of(holder.place.module)
-        uses_any = origin is Origin.PROGRAM and bool(self._names & _ANY_ATTRIBUTE)
+        uses_any = origin is Origin.PROGRAM and holder.place in self._used_whole
         for name, value in list(holder.parts.items()):
             is_special = name.startswith("__") and name.endswith("__")
             if not (is_special or uses_any or name in self._names):
@@ -125,14 +130,12 @@ class UsedGlobals:
                 holder.place.child(name),
                 holder.is_direct and name in self._direct_names,
             )
-            is_descriptor = hasattr(type(value), "__get__") and not isinstance(value, _CODE)
+            is_descriptor = hasattr(type(value), "__get__") and not isinstance(value, CODE)
             if is_special or (is_descriptor and holder.place.path):
                 for function in _functions_of(value):
                     self._follow(function, False)
             elif (
-                origin is not Origin.PROGRAM
-                and isinstance(value, _CODE)
-                and not _is_programs(value)
+                origin is not Origin.PROGRAM and isinstance(value, CODE) and not _is_programs(value)
             ):
                 self._follow(value, is_direct)
             elif origin is not Origin.RUNTIME or type(value) in _SCALARS:
@@ -145,52 +148,52 @@ class UsedGlobals:
         self._places[place] = is_direct
         if make := _PER_PROCESS.get(type(value)):
             value = Call(own_or_new, place, make, type(value).__name__)
-        elif type(value) not in _SCALARS and not self._is_ready(place, value, is_direct):
-            return
-        if is_new:
-            self._new.append(Assignment(place, self.stand_ins.get(id(value), value)))
-
-    def _is_ready(self, place: Place, value: Any, is_direct: bool) -> bool:
-        """Whether the value, or a stand-in, can be sent. This also follows all that is in it."""
-        if self._finds_stand_in(value, Origin.RUNTIME):
-            return True
-        try:
-            parts = self._try_to_pickle(value, is_direct)
-        except Exception as error:
-            if self._finds_stand_in(value, Origin.INSTALLED):
-                return True
-            if is_direct:
-                raise TypeError(f"it uses the global {place}, and {error}") from error
-            # Only functions with names use it, and those have the worker's own on stock too.
-            if isinstance(value, dict):
-                for name in [key for key in value if type(key) is str]:
-                    self._use(place.child(name), value[name], False)
+        elif type(value) not in _SCALARS and not self._finds_stand_in(value, Origin.RUNTIME):
+            try:
+                contents = self._contents_of(value, is_direct)
+            except Exception as error:
+                if not self._finds_stand_in(value, Origin.INSTALLED):
+                    self._do_without(place, value, is_direct, error)
+                    return
             else:
-                self._hold(place, getattr(value, "__dict__", {}), False)
-                self._follow(type(value), False)
-            return False
-        for key in parts.keys() & self._homes.keys():
-            if not self._finds_stand_in(part := parts[key], Origin.RUNTIME):
-                self._use_aliases(part, but_for=place)
-        return True
+                self._new += [self._assignment(place, value, contents)] * is_new
+                return
+        self._new += [Assignment(place, self.stand_ins.get(id(value), value))] * is_new
 
-    def _use_aliases(self, value: Any, but_for: Place) -> None:
+    def _do_without(self, place: Place, value: Any, is_direct: bool, error: Exception) -> None:
+        """For a value that cannot be pickled."""
+        if is_direct:
+            raise TypeError(f"it uses the global {place}, and {error}") from error
+        # Only functions with names use it, and those have the worker's own on stock too.
+        if isinstance(value, dict):
+            for name in [key for key in value if type(key) is str]:
+                self._use(place.child(name), value[name], False)
+        else:
+            self._hold(place, getattr(value, "__dict__", {}), False)
+            self._follow(type(value), False)
+
+    def _assignment(self, place: Place, value: Any, contents: Contents) -> Assignment:
         """An object that has several names must still be one object in the worker."""
-        homes = self._homes[id(value)]
-        if _has_no_state(value):
-            self.stand_ins.setdefault(
-                id(value),
-                Call(
-                    own_or_new,
-                    homes[0],
-                    functools.partial(_blank, type(value)),
-                    type(value).__name__,
-                ),
-            )
-        for home in homes:
-            if home != but_for and home not in self._places:
-                sent = self.stand_ins.get(id(value), value)
-                self._new.append(Assignment(home, sent, is_alias=True))
+        self.storages.update(map(StorageWeakRef, contents.storages))
+        parts, aliases = contents.objects(), []
+        for key in parts.keys() & self._homes.keys():
+            part, homes = parts[key], self._homes[key]
+            if self._finds_stand_in(part, Origin.RUNTIME):
+                continue
+            if is_generator(part):
+                own = Call(own_generator, homes[0], copy.deepcopy(part), get_state(part))
+                self.stand_ins.setdefault(key, own)
+            elif _has_no_state(part):
+                blank = functools.partial(_blank, type(part))
+                self.stand_ins.setdefault(
+                    key, Call(own_or_new, homes[0], blank, type(part).__name__)
+                )
+            aliases += [(home, part) for home in homes if home != place]
+        can_be_own = id(value) not in self.stand_ins and all(map(self._has_a_name, contents.code))
+        return Assignment(place, value, contents.digest() if can_be_own else None, tuple(aliases))
+
+    def _has_a_name(self, code: Any) -> bool:
+        return isinstance(code, ModuleType) or self._goes_by_name(code)
 
     def _finds_stand_in(self, value: Any, origin: Origin) -> bool:
         for home in self._homes.get(id(value), ()):
@@ -207,48 +210,30 @@ class UsedGlobals:
             # A shell keeps its last result in builtins, and its last error in sys.
             if type(held) is ModuleType and module not in ("builtins", "__mp_main__"):
                 for name, value in vars(held).copy().items():
-                    if not issubclass(type(value), (*_CODE, *_SCALARS, tuple, BaseException)):
+                    if not issubclass(type(value), (*CODE, *_SCALARS, tuple, BaseException)):
                         homes.setdefault(id(value), []).append(Place(module, (name,)))
         return homes
 
     def _look_inside(self, value: Any) -> None:
         # If it has to be sent and cannot be, the real pickle says what is wrong.
         with contextlib.suppress(Exception):
-            self._try_to_pickle(value, False)
+            self._contents_of(value, False)
 
-    def _try_to_pickle(self, value: Any, is_direct: bool) -> dict[int, Any]:
-        """Follow the code that the value leads to. Returns, by id, all the objects in it."""
-        trial = _Trial()
+    def _contents_of(self, value: Any, is_direct: bool) -> Contents:
+        """This also follows the code that the value leads to."""
+        contents = Contents()
         try:
-            trial.dump(value)
+            contents.dump(value)
         finally:
-            for code in trial.code:
+            for code in contents.code:
                 self._follow(code, is_direct and code is value)
-        return {key: part for key, (_, part) in trial.memo.copy().items()}
+        return contents
 
 
-class _Trial(pickle.Pickler):
-    """Writes nothing. It passes over large objects and over code, and keeps a list of the code."""
-
-    def __init__(self) -> None:
-        super().__init__(SimpleNamespace(write=len), 4)
-        self.code: list[Any] = []
-
-    def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if value is int:
-            return NotImplemented
-        if issubclass(kind, _CODE):
-            self.code.append(value)
-        elif kind is MethodType:
-            return int, (value.__self__, value.__func__)
-        elif not (
-            issubclass(kind, (np.ndarray, torch.Tensor))
-            or kind.__module__.startswith("multiprocessing.")
-            or (kind in mp.REDUCERS and kind is not functools.partial)
-        ):
-            return cloud.reduce_part(value)
-        return int, ()
+def _place_of(code: Any) -> Place:
+    if isinstance(code, ModuleType):
+        return Place(code.__name__)
+    return Place(code.__module__, tuple(code.__qualname__.split(".")))
 
 
 def module_of(function: FunctionType) -> str | None:

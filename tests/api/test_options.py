@@ -1,6 +1,7 @@
 """ring_bytes and the other settings of our own."""
 
 import multiprocessing
+import os
 
 import numpy as np
 import pytest
@@ -98,11 +99,16 @@ def test_other_ranks_count(monkeypatch):
 
 
 def test_a_given_size_is_committed_at_once_and_never_grows():
-    before = set(procfs.segment_files())
+    inherited = {os.stat(file).st_ino for file in procfs.segment_files()}
     dataset = Patterns(24, MiB)
     loader = make_loader(dataset, 4, num_workers=2, ring_bytes="6MiB", persistent_workers=True)
     batches = iter(loader)
-    files = set(procfs.segment_files()) - before
+    mappings = [it for p in batches._workers for it in procfs.segment_files(p.pid)]
+    files = [
+        it
+        for number, it in {os.stat(it).st_ino: it for it in mappings}.items()
+        if number not in inherited
+    ]
     assert procfs.allocated_bytes(files) == 12 * MiB
     dataset.check_epoch(list(batches))
     assert procfs.allocated_bytes(files) == 12 * MiB

@@ -156,7 +156,7 @@ def test_a_lambda_gets_changed_settings_and_its_helper_opens_its_own_connection(
 
 
 CONF = """
-import argparse, random, threading
+import argparse, random, sqlite3, threading, torch
 SCALE, MISSING, cfg = 1, object(), argparse.Namespace(scale=1)
 guarded = argparse.Namespace(scale=1, lock=threading.Lock())
 
@@ -166,18 +166,35 @@ class Imported:
 def update(settings, **values):
     vars(settings).update(values)
 
-def scaled(number, by=MISSING, settings=cfg):
-    return number * SCALE * settings.scale if by is MISSING else None
+RNG, scratch, _ready, _db = random.Random(), torch.zeros(1), False, None
+JITTER = argparse.Namespace(rng=RNG)
+TABLE = {"calls": 0}
+COUNTER = argparse.Namespace(table=TABLE)
 
-class Scaler:
-    def __call__(self, number):
-        return number * Imported.scale * guarded.scale
+def counts_in(table):
+    return COUNTER.table is table
+
+def jitter():
+    return JITTER.rng.random()
+
+def query():
+    global _ready, _db
+    if not _ready:
+        _ready, _db = True, sqlite3.connect(":memory:")
+    return _db.execute("select 9").fetchone()[0]
 """
 
 CHANGED_IN_MAIN = """
 import sys, types, shmloader, conf, numpy as np, torch
 from random import random
-from conf import Imported, Scaler, cfg, scaled, update
+from conf import MISSING, Imported, cfg, update
+
+def scaled(number, by=MISSING, settings=cfg):
+    return number * conf.SCALE * settings.scale if by is MISSING else None
+
+class Scaler:
+    def __call__(self, number):
+        return number * Imported.scale * conf.guarded.scale
 
 class CFG:
     scale = 1
@@ -229,6 +246,38 @@ def test_a_function_that_goes_by_value_sees_what_it_would_under_fork(tmp_path):
     lines = done.stdout.splitlines()
     assert lines[:14:2] == [str([it] * 2) for it in (2, 3, 5, 7, 35, 33, 5)], done.stderr
     assert len(lines) == 20 and lines[1::2] == lines[::2], done.stderr
+
+
+STAYS_THE_WORKERS_OWN = """
+import random, time, torch, shmloader, conf
+SCRATCH = torch.empty(1 << 16)
+
+def jitter(_):
+    return conf.jitter() == random.Random(5).random()
+
+def epoch(function, count=2, **options):
+    print(list(shmloader.make_loader(
+        range(count), None, num_workers=2, collate_fn=function, multiprocessing_context="spawn",
+        **options,
+    )))
+
+if __name__ == "__main__":
+    conf.query(), SCRATCH.fill_(1)
+    epoch(jitter, worker_init_fn=lambda _: conf.RNG.seed(5))
+    epoch(lambda n: conf.counts_in(conf.TABLE) and conf.query())
+    epoch(
+        lambda n: (SCRATCH.fill_(n), conf.scratch.fill_(n), time.sleep(0.01))
+        and SCRATCH[0].item() == conf.scratch.item() == n,
+        count=40,
+    )
+    print(SCRATCH[0].item(), conf.scratch.item())
+"""
+
+
+def test_a_lambda_leaves_a_module_whole_and_each_worker_its_own_scratch_tensor(tmp_path):
+    done = run_script(STAYS_THE_WORKERS_OWN, tmp_path)
+    expected = [[True] * 2, [9, 9], [True] * 40, "1.0 0.0"]
+    assert done.stdout.splitlines() == list(map(str, expected)), done.stderr
 
 
 CANNOT_BE_SENT = """

@@ -1,0 +1,54 @@
+"""The kinds of random generator that a program may hold, and the state of each."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+_KINDS = (
+    random.Random,
+    np.random.Generator,
+    np.random.BitGenerator,
+    np.random.RandomState,
+    torch.Generator,
+)
+
+
+def is_generator(value: object) -> bool:
+    """False for `random.SystemRandom`, which has no state."""
+    return issubclass(type(value), _KINDS) and not isinstance(value, random.SystemRandom)
+
+
+def get_state(generator: Any) -> Any:
+    """A value that pickles quickly, and is equal for equal states."""
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.RandomState):
+        return _packed(generator.get_state(legacy=False))
+    return _packed(getattr(generator, "bit_generator", generator).state)
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(_unpacked(state))
+    else:
+        getattr(generator, "bit_generator", generator).state = _unpacked(state)
+
+
+def _packed(state: Any) -> Any:
+    if type(state) is dict:
+        return {name: _packed(part) for name, part in state.items()}
+    return (state.tobytes(), state.dtype.str) if type(state) is np.ndarray else state
+
+
+def _unpacked(state: Any) -> Any:
+    if type(state) is dict:
+        return {name: _unpacked(part) for name, part in state.items()}
+    return np.frombuffer(*state) if type(state) is tuple else state
