@@ -50,6 +50,11 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"(?m)^\| \[.*?\]\((docs/.*?)\)", PAGES[0].read_text())
+    assert sorted(ROOT / path for path in listed) == PAGES[1:]
+
+
 def test_files_that_the_docs_name_exist():
     text = "".join(page.read_text() for page in PAGES)
     named = re.findall(r"`((?:csrc|shmloader|tests|verify)/[\w/.]+)`", text)
