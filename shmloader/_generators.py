@@ -11,13 +11,23 @@ _KINDS = (
     np.random.Generator,
     np.random.BitGenerator,
     np.random.RandomState,
-    torch.Generator,
 )
 
 
-def is_generator(value: object) -> bool:
-    """False for `random.SystemRandom`, which has no state."""
-    return issubclass(type(value), _KINDS) and not isinstance(value, random.SystemRandom)
+# The ones behind `random.random`, `np.random.rand` and `torch.rand`.
+GLOBAL: dict[str, Any] = {
+    "random": vars(random)["random"].__self__,
+    "np.random": vars(np.random)["rand"].__self__,
+    "torch": torch.default_generator,
+}
+
+
+def is_generator(value: Any) -> bool:
+    """False for `random.SystemRandom`, which has no state, and for a GPU's generator."""
+    kind = type(value)
+    if issubclass(kind, torch.Generator):
+        return bool(value.device.type == "cpu")
+    return issubclass(kind, _KINDS) and not issubclass(kind, random.SystemRandom)
 
 
 def get_state(generator: Any) -> Any:

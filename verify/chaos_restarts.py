@@ -1,7 +1,8 @@
 """A seeded chaos run for max_restarts: workers are killed at random, and no batch may change.
 
 Each round runs a loader with random settings twice: on stock and undisturbed, and then on the ring
-while a thread kills its workers. Every sample draws from all three global generators.
+while a thread kills its workers. Every sample draws from all three global generators, and from
+one of each kind that the dataset holds.
 """
 
 from __future__ import annotations
@@ -45,20 +46,25 @@ EPOCHS, BATCHES = 3, 150
 LARGEST_SAMPLE = 256 * KiB
 
 
-def sample(index: int, size: int) -> Any:
-    time.sleep(0.0001)  # Without it, a worker is hardly ever killed at a sample.
-    return index, random.gauss(0, 1), np.random.rand(), torch.rand(size // 4)
-
-
-class Indexed(Dataset[Any]):
+class Samples:
     def __init__(self, length: int, size: int) -> None:
         self.length, self.size = length, size
+        self.own: Any = [random.Random(1), np.random.default_rng(2), np.random.RandomState(3)]
+        self.lazy: torch.Generator | None = None
 
+    def sample(self, index: int) -> Any:
+        time.sleep(0.0001)  # Without it, a worker is hardly ever killed at a sample.
+        self.lazy = self.lazy or torch.Generator().manual_seed(4)
+        own = sum(it.random() for it in self.own) + torch.rand(1, generator=self.lazy)
+        return index, random.gauss(0, 1), np.random.rand(), torch.rand(self.size // 4), own
+
+
+class Indexed(Samples, Dataset[Any]):
     def __len__(self) -> int:
         return self.length
 
     def __getitem__(self, index: int) -> Any:
-        return sample(index, self.size)
+        return self.sample(index)
 
 
 class AtOnce(Indexed):
@@ -66,14 +72,11 @@ class AtOnce(Indexed):
         return [self[index] for index in random.sample(indices, len(indices))]
 
 
-class Stream(IterableDataset[Any]):
-    def __init__(self, length: int, size: int) -> None:
-        self.length, self.size = length, size
-
+class Stream(Samples, IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         info: Any = get_worker_info()
         length = random.randrange(self.length // 2, self.length) // info.num_workers
-        return (sample(index, self.size) for index in range(length))
+        return map(self.sample, range(length))
 
 
 def checksum(batch: list[torch.Tensor]) -> int:

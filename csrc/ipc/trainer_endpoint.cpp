@@ -63,6 +63,7 @@ WorkerStatus TrainerEndpoint::status() const {
   status.sample_place = sample.place;
   status.timed_out =
       sample.place != 0 && sample == shared.timed_out.load(std::memory_order_relaxed);
+  status.handled_signal = shared.handled_signal.load(std::memory_order_relaxed);
   status.delay_ms = shared.delay_ms.load(std::memory_order_relaxed);
   status.private_bytes = shared.private_bytes.load(std::memory_order_relaxed);
   status.grown_bytes = shared.grown_bytes.load(std::memory_order_relaxed);

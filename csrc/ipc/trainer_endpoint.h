@@ -17,6 +17,7 @@ struct WorkerStatus {
   std::array<std::uint64_t, kPhases> nanoseconds{};
   std::int32_t sample_place = 0;  // As SampleMark::place.
   bool timed_out = false;
+  std::uint32_t handled_signal = 0;
   std::uint64_t delay_ms = 0;
   std::uint64_t private_bytes = 0;
   std::uint64_t grown_bytes = 0;

@@ -185,6 +185,7 @@ void bind_trainer(py::module_& m) {
       .def_readonly("nanoseconds", &WorkerStatus::nanoseconds)
       .def_readonly("sample_place", &WorkerStatus::sample_place)
       .def_readonly("timed_out", &WorkerStatus::timed_out)
+      .def_readonly("handled_signal", &WorkerStatus::handled_signal)
       .def_readonly("delay_ms", &WorkerStatus::delay_ms)
       .def_readonly("private_bytes", &WorkerStatus::private_bytes)
       .def_readonly("grown_bytes", &WorkerStatus::grown_bytes)

@@ -149,6 +149,9 @@ void bind_worker(py::module_& m) {
   worker.def("wanted", [](Self& self) { return self.endpoint->wanted(); });
   worker.def("note_shortage",
              [](Self& self, std::string why) { self.endpoint->note_shortage(why); });
+  worker.def("note_handled", [](Self& self, std::uint32_t signal) {
+    self.endpoint->status().handled_signal.store(signal, std::memory_order_relaxed);
+  });
   worker.def("note_delay", [](Self& self, std::uint64_t ms) { self.endpoint->note_delay(ms); });
   worker.def("note_memory", [](Self& self, std::uint64_t private_bytes, std::uint64_t grown,
                                std::uint64_t copied) {

@@ -12,7 +12,7 @@ from shmloader._switches import ring_is_off
 # Stock cannot do what these ask for, so a job with one of them could end otherwise.
 _NEED_THE_RING = ("max_restarts", "max_bad_samples", "sample_timeout")
 # In the environment, so that workers and ranks that import the script do not warn again.
-_WARNED = "_SHMLOADER_WARNED"
+_WARNED, _WARNED_OF_SWITCH = "_SHMLOADER_WARNED", "_SHMLOADER_WARNED_OF_SWITCH"
 
 
 def _import_the_ring() -> str:
@@ -59,21 +59,31 @@ def is_on_stock() -> bool:
 
 def must_use_stock(options: Options) -> bool:
     """As `is_on_stock`, for a loader that wants the ring. This warns or raises if it cannot."""
+    needed = [name for name in _NEED_THE_RING if getattr(options, name)]
     if ring_is_off():
+        if needed:
+            _warn_once(
+                _WARNED_OF_SWITCH, f"SHMLOADER_TRANSPORT=stock turns off {' and '.join(needed)}."
+            )
         return True
     if not (why := obstacle().rstrip(".")):
         return False
     if _native.IS_FOR_DEVELOPMENT:
         raise ShmLoaderError(f"{why}. Mend that, or set SHMLOADER_TRANSPORT=stock.")
-    if needed := [name for name in _NEED_THE_RING if getattr(options, name)]:
+    if needed:
         raise ShmLoaderError(
             f"{needed[0]} needs the ring, which cannot work here: {why}. To run without "
             f"{needed[0]}, leave it out, or set SHMLOADER_TRANSPORT=stock."
         )
-    if _WARNED not in os.environ:
-        os.environ[_WARNED] = "1"
-        warn(
-            f"using the stock DataLoader, as the ring cannot work here: {why}. "
-            "SHMLOADER_TRANSPORT=stock silences this warning."
-        )
+    _warn_once(
+        _WARNED,
+        f"using the stock DataLoader, as the ring cannot work here: {why}. "
+        "SHMLOADER_TRANSPORT=stock silences this warning.",
+    )
     return True
+
+
+def _warn_once(variable: str, message: str) -> None:
+    if variable not in os.environ:
+        os.environ[variable] = "1"
+        warn(message)

@@ -1,5 +1,6 @@
 """A dataset's exception on its way to the trainer, with its fields and its sample's index."""
 
+import bdb
 import contextlib
 import io
 import pickle
@@ -15,6 +16,9 @@ from shmloader._errors import warn
 _MOST_FIELD_BYTES = 1 << 24
 # An AttributeError's `obj` is often the dataset too. Notes are in the traceback's text already.
 _NOT_FIELDS = ("obj", "__notes__", "__weakref__")
+_NO_DEBUGGER = (
+    "a debugger was started. A worker has no stdin, so use num_workers=0 to stop at a breakpoint"
+)
 
 
 class SampleError(ExceptionWrapper):  # type: ignore[misc]
@@ -29,6 +33,8 @@ class SampleError(ExceptionWrapper):  # type: ignore[misc]
         self.exc_type: type[BaseException] = sendable_base(self.exc_type)
         self.cause = f"{type(error).__name__}: {_text_of(error)}".removesuffix(": ")
         self.context = context
+        if isinstance(error, bdb.BdbQuit):
+            self.context = f"{context or 'Here'}, {_NO_DEBUGGER}"
         self.last_line: str = self.exc_msg.splitlines(keepends=True)[-1]
         self._fields = _pickle_fields(error)
 

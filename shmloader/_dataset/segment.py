@@ -15,6 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from shmloader._codec.tensor_parts import as_bytes
 from shmloader._dataset.arrays import ArraySnapshots
+from shmloader._dataset.earlier import Earlier
 from shmloader._dataset.errors import unpicklable
 from shmloader._dataset.files import Call
 from shmloader._dataset.naming import Question
@@ -90,20 +91,26 @@ class WorkerArgs:
 
     Under spawn and forkserver this is pickled as the worker starts, and at no other time.
     With `may_ask`, the worker first says which of the script's names it has: see ScriptCheck.
+    `earlier` has, by id, the objects that the worker is to see as they once were.
     """
 
     def __init__(
-        self, value: Any, segment: DatasetSegment, start_method: str, may_ask: bool = False
+        self,
+        value: Any,
+        segment: DatasetSegment,
+        start_method: str,
+        may_ask: bool = False,
+        earlier: dict[int, Earlier] | None = None,
     ) -> None:
         self.question: Question | None = None  # What the last pickle asked its worker.
-        self._may_ask = may_ask
+        self._may_ask, self._earlier = may_ask, earlier or {}
         self._value, self._start_method = value, start_method
         self._segment = segment
         self._open_files: object = None  # They must stay open until the worker has started.
 
     def __reduce__(self) -> tuple[Any, ...]:
         try:
-            pickled = DatasetPickle(self._value)
+            pickled = DatasetPickle(self._value, self._earlier)
         except Exception as error:
             raise unpicklable(self._segment.users_objects(), self._start_method, error) from error
         spool, self._open_files = pickled.write(self._segment.share(pickled))
@@ -113,4 +120,6 @@ class WorkerArgs:
 
     def load(self) -> Any:
         """A forked worker has the value already."""
+        for each in self._earlier.values():
+            each.apply()
         return self._value

@@ -14,6 +14,7 @@ from shmloader._codec.tensor_parts import as_bytes
 from shmloader._compat import mp
 from shmloader._compat import storages as torch_storages
 from shmloader._dataset.definitions import DefinitionReducer
+from shmloader._dataset.earlier import Earlier
 from shmloader._dataset.mapped_arrays import MappedArrays
 from shmloader._dataset.naming import Question
 from shmloader._dataset.spool import Spool
@@ -22,7 +23,8 @@ from shmloader._dataset.spool import Spool
 class DatasetPickle:
     """Holds the only reference to any leaf that was made just for this pickle."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, earlier: dict[int, Earlier] | None = None) -> None:
+        self.earlier = {key: it for key, it in (earlier or {}).items() if it.has_changed()}
         self.skeleton = io.BytesIO()
         self.leaves: list[Any] = []
         self.tensors: list[torch.Tensor] = []
@@ -125,6 +127,8 @@ class _Pickler(TensorPickler):
     def reducer_override(self, value: Any) -> Any:
         if stand_in := self.definitions.globals.stand_ins.get(id(value)):
             return stand_in.__reduce__()
+        if earlier := self._into.earlier.get(id(value)):
+            return earlier.reduce()
         if issubclass(type(value), torch.Tensor):
             self._into.tensors.append(value)
         if type(value) is torch.Tensor and value.is_cpu and not value.requires_grad:

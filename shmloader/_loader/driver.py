@@ -7,7 +7,6 @@
 The iterator owns its driver, and the driver refers to the iterator only weakly.
 """
 
-import functools
 import queue
 from time import perf_counter
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 from shmloader._compat.driven import PlainDriver
 from shmloader._compat.iterator import LoaderIterator
 from shmloader._compat.messages import MessageShape
+from shmloader._dataset.inner import describe_inner
 from shmloader._dataset.segment import DatasetSegment, WorkerArgs
 from shmloader._dataset.size import why_copied
 from shmloader._device.mover import Mover
@@ -29,6 +29,7 @@ from shmloader._options import Options
 from shmloader._pool.diagnostics import TaskReader
 from shmloader._pool.pool import WorkerPool
 from shmloader._pool.supervisor import Supervisor
+from shmloader._recovery.log import RecoveryLog
 from shmloader._recovery.policy import Recovery
 from shmloader._recovery.successors import Successors
 from shmloader._start.methods import gains_from_template
@@ -68,8 +69,13 @@ class Driver(PlainDriver):
         self._arguments = arguments = iterator.arguments()
         all_counters = Counters.all_for(iterator.loader, counters)
 
-        causes = functools.partial(_why_copied, iterator)
-        reader = TaskReader(shape.describe_task, shape.indices, shape.is_stream, causes)
+        reader = TaskReader(
+            shape.describe_task,
+            shape.indices,
+            shape.is_stream,
+            lambda: why_copied(iterator.dataset),
+            lambda index: describe_inner(iterator.dataset, index),
+        )
         # Persistent workers start only once, so a template would save them nothing.
         from_template = not arguments.persistent and gains_from_template(self._method)
         self.pool = pool = WorkerPool(
@@ -94,9 +100,9 @@ class Driver(PlainDriver):
         iterator.hand_to(self)
 
     def _new_recovery(self, counters: list[Counters]) -> Recovery:
-        pool, tasks, known_bad = self.pool, self._tasks.open_tasks, self._state.known_bad
+        pool, tasks, log = self.pool, self._tasks.open_tasks, RecoveryLog(self._iterator)
         successors = Successors(pool, self._iterator, self._method, self._dataset, self._stopwatch)
-        return Recovery(pool, tasks, successors, self._options, self._shape, known_bad, counters)
+        return Recovery(pool, tasks, successors, self._options, self._shape, log, counters)
 
     def add_worker(self, call: Any) -> tuple[RingProcess, TaskQueue]:
         """`call` is the worker loop with its arguments. The iterator starts the process."""
@@ -261,10 +267,6 @@ class Driver(PlainDriver):
         self._iterator.end()
         self._supervisor = None
         self._tasks.drop_batches()
-
-
-def _why_copied(iterator: LoaderIterator) -> str:
-    return why_copied(iterator.dataset)
 
 
 def _shut_down(pool: WorkerPool, mover: Mover | None) -> None:

@@ -4,14 +4,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shmloader._errors import warn
-from shmloader._recovery.bad_samples import KnownBad
 
 _ATTRIBUTE = "_shmloader_state"
 
 
 @dataclass
 class LoaderState:
-    known_bad: KnownBad = field(default_factory=KnownBad)
     warned_of: set[str] = field(default_factory=set)
 
     def __reduce__(self) -> tuple[Any, ...]:

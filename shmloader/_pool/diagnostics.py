@@ -33,6 +33,7 @@ class TaskReader:
     indices: Callable[[Any], list[Any] | None] = lambda task: None
     is_stream: bool = False
     why_copied: Callable[[], str] = lambda: ""
+    describe_inner: Callable[[Any], str] = lambda index: ""
 
 
 @dataclass(frozen=True)
@@ -189,7 +190,7 @@ def _activity(handle: WorkerHandle, tasks: TaskReader, spares: Sequence[Any]) ->
     keys = list(map(index_key, loading))
     if place > 0 and keys:
         is_short = 1 < len(indices) <= _SHORT_TASK
-        shown = repr(short_form(loading[0]))
+        shown = repr(short_form(loading[0])) + tasks.describe_inner(loading[0])
         text = f"{text}, at index {shown}" if is_short else f"{doing} sample index {shown}"
     return Activity(text, task[0] if type(task) is tuple else None, place, keys)
 

@@ -173,6 +173,7 @@ class WorkerPool:
             self._warm_until = math.inf
             self.inbox.forget_earlier_need()
         for process in self.processes.copy():
+            process.handle.warn_of_handlers()
             if self.failure or not process.has_died():
                 continue
             if survive:
@@ -233,3 +234,5 @@ class WorkerPool:
             process.terminate()
         for process in self.processes:
             process.join()
+        for handle in self.handles if not self.is_inherited else ():
+            handle.warn_of_handlers()

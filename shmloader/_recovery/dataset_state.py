@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
+from shmloader._dataset.earlier import Earlier
+
 # A longer list holds samples, and not datasets.
 _MOST_WRAPPED = 10_000
 
@@ -18,7 +20,7 @@ class DatasetState:
     """Covers the dataset and the datasets that it wraps. It copies no attribute's value."""
 
     def __init__(self, dataset: Any) -> None:
-        self._saved: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self.earlier: dict[int, Earlier] = {}  # By the id of each dataset.
         self._save(dataset)
         # A forked worker has the modes that were in force as it started.
         self._inference, self._grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
@@ -26,9 +28,9 @@ class DatasetState:
 
     def _save(self, dataset: Any) -> None:
         attributes = getattr(dataset, "__dict__", None)
-        if type(attributes) is not dict or id(attributes) in self._saved:
+        if type(attributes) is not dict or id(dataset) in self.earlier:
             return
-        self._saved[id(attributes)] = attributes, attributes.copy()
+        self.earlier[id(dataset)] = Earlier(dataset, attributes.copy())
         for value in list(attributes.values()):
             is_group = (
                 type(value) in (list, tuple)
@@ -39,29 +41,17 @@ class DatasetState:
                 self._save(inner)
 
     @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        present = [(attributes, attributes.copy()) for attributes, _ in self._saved.values()]
-        try:
-            for attributes, values in self._saved.values():
-                _become(attributes, values)
-            with (
-                torch.inference_mode(self._inference),
-                torch.set_grad_enabled(self._grad),
-                torch.autocast("cpu", *self._autocast),
-            ):
-                yield
-        finally:
-            for attributes, values in present:
-                _become(attributes, values)
+    def modes(self) -> Iterator[None]:
+        """These are the calling thread's alone."""
+        with (
+            torch.inference_mode(self._inference),
+            torch.set_grad_enabled(self._grad),
+            torch.autocast("cpu", *self._autocast),
+        ):
+            yield
 
 
 def _is_dataset(value: object) -> bool:
     cls = type(value)
     is_indexed = hasattr(cls, "__getitem__") and hasattr(cls, "__len__")
     return Dataset in cls.__mro__ or (is_indexed and not issubclass(cls, (Mapping, torch.Tensor)))
-
-
-def _become(attributes: dict[str, Any], values: dict[str, Any]) -> None:
-    attributes.update(values)
-    for name in attributes.keys() - values.keys():
-        del attributes[name]

@@ -8,6 +8,8 @@ from shmloader._attributes import reachable
 from shmloader._compat.messages import MessageShape
 from shmloader._pool.task import Task
 from shmloader._recovery.messages import Report, Resumption
+from shmloader._recovery.stream_state import SavedStream
+from shmloader._seeding.random_states import States
 
 
 def snapshot(indices: Any) -> Any:
@@ -27,9 +29,11 @@ class Journal:
         self._is_stream = is_stream
         self.generation = 0  # How many predecessors the present worker has had.
         self.stream_has_ended = False
-        self._states: tuple[bytes, ...] = ()  # The random states, as of the last answer.
+        self._states: States = {}  # As of the last answer.
         # A stream is replayed from the start of its epoch.
-        self._states_at_start: tuple[bytes, ...] = ()
+        self._states_at_start: States = {}
+        self._stream_at_start: SavedStream | None = None
+        self._stream_at_end: SavedStream | None = None
         self._answered: list[tuple[Any, int]] = []  # Messages, each with its number of repeats.
         self._fingerprint = 0
 
@@ -45,17 +49,24 @@ class Journal:
         else:
             self._answered.append((task.message, 1))
 
-    def note_report(self, report: Report) -> None:
+    def note_report(self, report: Report, is_start: bool) -> None:
         self._states, self._fingerprint = report.states, report.fingerprint
+        if is_start:
+            self._stream_at_start, self._stream_at_end = report.stream, None
+        else:
+            self._stream_at_end = report.stream
 
     def resumption(self, owed: list[Task]) -> Resumption:
         """For a successor, which will get the tasks that are `owed`."""
         self.generation += 1
-        between_epochs = bool(owed) and owed[0].id is None
-        if not self._is_stream or between_epochs:
-            return Resumption(self.generation, self._states)
+        if not self._is_stream or self.stream_has_ended:
+            return Resumption(self.generation, self._states, self._stream_at_end)
         is_abandoned = any(task.id is None for task in owed)
-        fingerprint = None if is_abandoned else self._fingerprint
         return Resumption(
-            self.generation, self._states_at_start, self._answered.copy(), fingerprint
+            self.generation,
+            self._states_at_start,
+            self._stream_at_start,
+            self._answered.copy(),
+            None if is_abandoned else self._fingerprint,
+            self._states if is_abandoned else {},
         )

@@ -14,9 +14,10 @@ from shmloader._options import Options
 from shmloader._pool.diagnostics import Death
 from shmloader._pool.pool import WorkerPool
 from shmloader._pool.task import Task
-from shmloader._recovery.bad_samples import BadSamples, KnownBad, log
+from shmloader._recovery.bad_samples import BadSamples
 from shmloader._recovery.journal import Journal, snapshot
-from shmloader._recovery.messages import BadIndices, Findings, Report, Resumption, Spares
+from shmloader._recovery.log import RecoveryLog
+from shmloader._recovery.messages import BadIndices, Report, Resumption, Spares
 from shmloader._recovery.replay import WorkerRecovery
 from shmloader._recovery.successors import Successors
 from shmloader._start.process import RingProcess
@@ -56,12 +57,12 @@ class Recovery:
         successors: Successors,
         options: Options,
         shape: MessageShape,
-        known_bad: KnownBad,
+        log: RecoveryLog,
         counters: Sequence[Counters],
     ) -> None:
         self._pool, self._open_tasks, self._successors = pool, open_tasks, successors
         self._options, self._shape, self._counters = options, shape, counters
-        self._bad = BadSamples(options.max_bad_samples, known_bad, counters)
+        self._bad, self._log = BadSamples(options.max_bad_samples, counters, log), log
         self._journals: list[Journal] = []
         self._lock = threading.RLock()  # For the journals and `is_owed`: see `unwrap`.
         self._held: list[Task] | None = None  # If a list, it takes the tasks in place of a worker.
@@ -73,7 +74,7 @@ class Recovery:
     def add_worker(self, call: Any) -> WorkerRecovery:
         self._successors.calls.append(call)
         self._journals.append(Journal(self._shape.is_stream))
-        return WorkerRecovery(Resumption(bad=BadIndices(self._bad.known)))
+        return WorkerRecovery(Resumption(), self._successors.are_persistent)
 
     def before_epoch(self) -> None:
         self._restarts = 0
@@ -82,6 +83,7 @@ class Recovery:
 
     def begin_epoch(self) -> None:
         """Call this once the iterator has put its first tasks."""
+        self._bad.begin_epoch()
         self._deaths.clear()
         self._suspects.clear()
         held, self._held = self._held, None
@@ -146,7 +148,7 @@ class Recovery:
             task.is_owed = False
             journal.note_answer(task)
         if report:
-            journal.note_report(report)
+            journal.note_report(report, is_start=task_id is None)
             for task in answered[-1:]:
                 task.findings = report.findings
 
@@ -158,16 +160,7 @@ class Recovery:
     def deliver(self, task: Task) -> None:
         """Raises in place of a batch that has needed more bad samples than are allowed."""
         if task.findings:
-            findings: Findings = pickle.loads(task.findings)
-            new = [key for key, _ in findings.bad if not self._bad.is_known(key)]
-            try:
-                self._bad.count(findings)
-            finally:
-                self._announce(list(filter(self._bad.is_known, new)))
-
-    def _announce(self, keys: list[Any]) -> None:
-        if keys:
-            self._tell_all(BadIndices(keys))
+            self._bad.count(pickle.loads(task.findings))
 
     def survive(self, process: RingProcess) -> None:
         """Replace a worker that has died, or else fail the pool."""
@@ -189,13 +182,13 @@ class Recovery:
             return
         for counters in self._counters:
             counters.restarts += 1
-        log.warning("shmloader: a worker has been replaced.\n%s", death.details)
+        self._log.restart(death.details)
 
     def _replace(self, worker: int) -> None:
         with self._lock:
             owed = self._owed_by(worker)
             resumption = self._journals[worker].resumption(owed)
-        resumption.bad, resumption.spares = BadIndices(self._bad.known), self._spares
+        resumption.bad, resumption.spares = BadIndices(self._bad.fatal), self._spares
         resumption.suspects = set(self._suspects)
         process = self._successors.make(worker, resumption)
         for task in owed:
@@ -220,7 +213,7 @@ class Recovery:
                 return "Workers do not recognise this index as a bad one. Use ints or strings."
             if not self._bad.condemn(samples[0], death):
                 return f"That is {self._bad.beyond_the_budget}."
-            self._announce(samples)
+            self._tell_all(BadIndices(samples))
             return ""
         if not may_restart:
             if not most:

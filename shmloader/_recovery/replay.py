@@ -9,16 +9,13 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import get_worker_info
-
 from shmloader import _core
-from shmloader._compat.messages import ExceptionWrapper, MessageShape
+from shmloader._compat.messages import EndOfIterable, ExceptionWrapper, MessageShape
 from shmloader._errors import ShmLoaderError
 from shmloader._recovery.fingerprint import fingerprint
 from shmloader._recovery.messages import BadIndices, Findings, Report, Resumption, Spares
 from shmloader._recovery.samples import ForgivingLoader, NoStandIn
-from shmloader._recovery.stream_counters import StreamCounters
-from shmloader._seeding import random_states
+from shmloader._recovery.stream_state import StreamState
 from shmloader._worker.config import WorkerConfig
 from shmloader._worker.queues import ResultQueue, TaskQueue
 
@@ -26,8 +23,8 @@ from shmloader._worker.queues import ResultQueue, TaskQueue
 class WorkerRecovery:
     """Goes to a worker as it starts. See `Recovers` in `_worker/main.py`."""
 
-    def __init__(self, resumption: Resumption) -> None:
-        self._resumption = resumption
+    def __init__(self, resumption: Resumption, is_persistent: bool) -> None:
+        self._resumption, self._is_persistent = resumption, is_persistent
 
     def sample_loader(
         self, endpoint: _core.WorkerEndpoint, config: WorkerConfig
@@ -37,7 +34,15 @@ class WorkerRecovery:
         return self._samples
 
     def queue(self, tasks: TaskQueue, results: ResultQueue, is_stream: bool) -> "Replay":
-        return Replay(tasks, results, self._samples, self._resumption, self._worker, is_stream)
+        return Replay(
+            tasks,
+            results,
+            self._samples,
+            self._resumption,
+            self._worker,
+            is_stream,
+            self._is_persistent,
+        )
 
 
 class Replay:
@@ -51,16 +56,17 @@ class Replay:
         resumption: Resumption,
         worker: int,
         is_stream: bool,
+        is_persistent: bool,
     ) -> None:
         self._tasks, self._results, self._samples = tasks, results, samples
         self._resumption, self._worker, self._is_stream = resumption, worker, is_stream
-        self._states = random_states.RandomStates()
-        self._counters: StreamCounters | None = None
+        self._keeps_stream = is_stream and is_persistent
+        self._stream: StreamState | None = None
         self._fingerprint = 0  # Of this epoch's batches, if they are a stream.
         # The tasks that a predecessor has answered. We load them again, and send nothing.
         self._answered: Iterator[Any] | None = None
         self._is_replaying = False
-        self._notices = collections.deque([resumption.spares, resumption.bad])
+        self._notices = collections.deque([resumption.bad, resumption.spares])
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         if self._answered is None:
@@ -71,40 +77,36 @@ class Replay:
             if (task := next(self._answered, None)) is not None:
                 return task
             self._is_replaying = False
-            self._check_replay()
+            self._end_replay()
         while True:
             task = self._notices.pop() if self._notices else self._tasks.get(block, timeout)
             if isinstance(task, Spares):
-                self._samples.spares = task.indices
+                self._samples.spares, self._samples.fatal = task.indices, set()
             elif isinstance(task, BadIndices):
-                for key in task.keys:
-                    self._samples.bad.setdefault(key)
+                self._samples.fatal.update(task.keys)
             else:
                 self._samples.is_suspect = MessageShape.task_id(task) in self._resumption.suspects
                 return task
 
     def _resume(self) -> Iterator[Any]:
         """The worker loop has seeded the generators and called worker_init_fn by now."""
-        resumption = self._resumption
-        if self._is_stream and (worker := get_worker_info()):
-            self._counters = StreamCounters(worker.dataset)
-        if resumption.states:
-            random_states.restore(resumption.states)
-            lost = self._counters.restore(resumption.states[-1]) if self._counters else []
-            if lost and not resumption.fingerprint:
+        resumption, samples = self._resumption, self._samples
+        if self._keeps_stream:
+            self._stream = StreamState(samples.dataset, samples.collate)
+            lost = self._stream.restore(resumption.stream) if resumption.stream else []
+            if lost and not resumption.fingerprint:  # Otherwise the replay shows if it matters.
                 self._give_up(
-                    f"it had changed {lost[0]}, which its successor's stream may depend on",
-                    "keep no count from one epoch to the next but in an attribute named epoch",
+                    f"it may have changed {lost[0]}, which cannot be restored",
+                    "keep a stream's state from one epoch to the next in small attributes that "
+                    "can be pickled, or leave persistent_workers off",
                 )
-        self._samples.states = self._save()
+        samples.resume(resumption.states)
         self._is_replaying = bool(resumption.replay)
         return itertools.chain.from_iterable(itertools.starmap(itertools.repeat, resumption.replay))
 
-    def _save(self) -> tuple[bytes, ...]:
-        states = self._states.save()
-        return (*states, self._counters.save()) if self._counters else states
-
-    def _check_replay(self) -> None:
+    def _end_replay(self) -> None:
+        if states := self._resumption.states_after_replay:
+            self._samples.resume(states)
         if self._resumption.fingerprint not in (self._fingerprint, None):
             self._give_up(
                 "its successor's stream does not begin with the batches that the worker had sent",
@@ -126,13 +128,16 @@ class Replay:
             self._resumption.suspects.clear()  # Task ids begin again with each epoch.
         elif self._is_stream and not isinstance(data, ExceptionWrapper):
             self._fingerprint = fingerprint(data, self._fingerprint)
-        samples.states = self._save()
+        samples.end_task()
         findings, samples.findings = samples.findings, []
         if self._is_replaying:
             return
         unfilled = isinstance(data, ExceptionWrapper) and data.exc_type is NoStandIn
         found = pickle.dumps(Findings(findings, unfilled)) if findings else None
-        report = Report(self._resumption.generation, samples.states, self._fingerprint, found)
+        is_at_a_boundary = type(label) is not int or isinstance(data, EndOfIterable)
+        stream = self._stream.save() if self._stream and is_at_a_boundary else None
+        generation = self._resumption.generation
+        report = Report(generation, samples.states, self._fingerprint, found, stream)
         self._results.put((label, (None if unfilled else data, self._worker, tuple(report))))
 
     def close(self) -> None:

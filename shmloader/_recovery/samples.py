@@ -7,8 +7,9 @@ import torch
 
 from shmloader import _core
 from shmloader._codec.sample_errors import SampleError
-from shmloader._indices import describe_indices, index_key, list_of
-from shmloader._seeding import random_states
+from shmloader._indices import index_key, list_of
+from shmloader._recovery.messages import Finding
+from shmloader._seeding.random_states import RandomStates, States
 from shmloader._worker.samples import SampleLoader
 
 
@@ -26,17 +27,39 @@ class ForgivingLoader(SampleLoader):
     def __init__(self, endpoint: _core.WorkerEndpoint, worker: int, skips: bool) -> None:
         super().__init__(endpoint, worker)
         self._skips = skips
-        # By key. The error is None if the trainer told us of the index.
-        self.bad: dict[Any, SampleError | None] = {}
+        self._random = RandomStates()
+        self.states: States = {}  # At the start of the task.
+        self.fatal: set[Any] = set()  # The keys of indices that have killed a worker in this epoch.
         self.spares: list[Any] = []  # Indices that stand in if a whole batch is bad.
-        # Set before each task. A suspect task has killed a worker in a call for many samples.
-        self.states: tuple[bytes, ...] = ()
-        self.is_suspect = False
-        # Of the last task: each bad index that was met, and its error.
-        self.findings: list[tuple[Any, SampleError | None]] = []
+        self.is_suspect = False  # Whether this task has killed a worker in a call for many samples.
+        self.findings: list[Finding] = []  # Of the last task.
+        # By key, the errors in this task. A sample is bad once it has raised twice.
+        self._errors: dict[Any, list[SampleError]] = {}
+        self._failures = 0
         self._candidates: list[Any] = []  # The task's indices, and then the spares.
         self._task: Any = None
         self._chosen: list[int] = []  # Positions among the candidates.
+
+    def begin_epoch(self, dataset: Any, collate: Any, batched: bool, is_stream: bool) -> None:
+        super().begin_epoch(dataset, collate, batched, is_stream)
+        if not is_stream:  # A stream's generators are part of its state.
+            self._random.watch(dataset, collate)
+
+    def resume(self, states: States) -> None:
+        self._random.restore(states)
+        self.states = states or self._random.save()
+
+    def end_task(self) -> None:
+        self.states = self._random.save()
+
+    def must_load_again(self) -> bool:
+        """Whether the task has made a generator whose state we had. Call this after the collate."""
+        if is_due := self._random.can_restore_more():
+            self._rewind()
+        return is_due
+
+    def _rewind(self) -> None:
+        self._random.restore(self.states)
 
     def load(self, dataset: Any, indices: Any) -> Any:
         if not self._skips and not self.is_suspect:
@@ -44,26 +67,26 @@ class ForgivingLoader(SampleLoader):
             return super().load(dataset, indices)
         self.spent.free()
         wanted = list_of(indices, self._batched)
-        self._candidates, self._task = wanted + self.spares, indices
+        self._candidates, self._task, self._errors = wanted + self.spares, indices, {}
         self.meter.begin()
         if self.is_suspect:
             for position in range(len(wanted)):
                 if not self._is_bad(position):
                     self._find_culprits(dataset, [position])
-            random_states.restore(self.states)
+            self._rewind()
         while True:
             self._choose(len(wanted))
-            known = len(self.bad)
+            failures = self._failures
             if self._many_at_once:
                 samples = self._load_at_once(dataset, indices)
             else:
                 samples = [self._load_one(dataset, position) for position in self._chosen]
             self._endpoint.end_sample()
-            if len(self.bad) == known:
+            if self._failures == failures:
                 self.meter.end()
                 return samples if self._batched else samples[0]
             del samples
-            random_states.restore(self.states)
+            self._rewind()
 
     def loaded(self, indices: Any) -> list[Any]:
         chosen = [self._candidates[position] for position in self._chosen]
@@ -73,15 +96,18 @@ class ForgivingLoader(SampleLoader):
         return self._candidates[position] if self._chosen else super()._index_at(position, indices)
 
     def _is_bad(self, position: int) -> bool:
-        return bool(self.bad) and index_key(self._candidates[position]) in self.bad
+        if not (self.fatal or self._errors):
+            return False
+        key = index_key(self._candidates[position])
+        return key in self.fatal or len(self._errors.get(key, ())) > 1
 
     def _choose(self, count: int) -> None:
         """Each bad sample gets the next good one of its batch, or else the first good spare."""
         self._chosen = list(range(count))
         bad = list(filter(self._is_bad, self._chosen))
         keys = [index_key(self._candidates[position]) for position in bad]
-        self.findings = [(key, self.bad[key]) for key in keys]
-        for position in bad:
+        self.findings = [Finding(key, self._errors.get(key, [None])[-1], None) for key in keys]
+        for number, position in enumerate(bad):
             order = (
                 *range(position, count),
                 *range(position),
@@ -91,6 +117,8 @@ class ForgivingLoader(SampleLoader):
             if good is None:
                 raise NoStandIn
             self._chosen[position] = good
+            stand_in = index_key(self._candidates[good])
+            self.findings[number] = self.findings[number]._replace(stand_in=stand_in)
 
     def _load_one(self, dataset: Any, position: int) -> Any:
         if not self._is_bad(position):
@@ -100,13 +128,13 @@ class ForgivingLoader(SampleLoader):
             except StopIteration:
                 raise
             except Exception:
-                self._note_bad(position)
+                self._note_failure(position)
             finally:
                 self.meter.lap(self._candidates[position])
         return None
 
     def _load_at_once(self, dataset: Any, indices: Any) -> Any:
-        known = len(self.bad)
+        failures = self._failures
         try:
             return self._call(dataset, self._chosen, None if self.findings else indices)
         except StopIteration:
@@ -115,10 +143,10 @@ class ForgivingLoader(SampleLoader):
             if not self._skips:
                 raise
             self._split(dataset, list(dict.fromkeys(self._chosen)))
-        if len(self.bad) > known:
+        if self._failures > failures:
             return None
         # No sample fails on its own, so the error may have been a passing one.
-        random_states.restore(self.states)
+        self._rewind()
         return self._call(dataset, self._chosen, None if self.findings else indices)
 
     def _call(self, dataset: Any, positions: list[int], indices: Any = None) -> Any:
@@ -137,7 +165,7 @@ class ForgivingLoader(SampleLoader):
     def _split(self, dataset: Any, positions: list[int]) -> None:
         """The call for `positions` has raised. Call this while that exception is handled."""
         if len(positions) == 1:
-            self._note_bad(positions[0])
+            self._note_failure(positions[0])
         else:
             self._find_culprits(dataset, positions[: len(positions) // 2])
             self._find_culprits(dataset, positions[len(positions) // 2 :])
@@ -150,7 +178,8 @@ class ForgivingLoader(SampleLoader):
             if self._skips and not isinstance(error, StopIteration):
                 self._split(dataset, positions)
 
-    def _note_bad(self, position: int) -> None:
+    def _note_failure(self, position: int) -> None:
         index = self._candidates[position]
-        context = f"While loading {describe_indices([index])}"
-        self.bad[index_key(index)] = SampleError(self._worker, context)
+        error = SampleError(self._worker, f"While loading {self.describe([index])}")
+        self._errors.setdefault(index_key(index), []).append(error)
+        self._failures += 1

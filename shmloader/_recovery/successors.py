@@ -25,11 +25,14 @@ class Successors:
         self._pool, self._iterator, self._start_method = pool, iterator, start_method
         self._dataset, self._stopwatch = dataset, stopwatch
         self._state = DatasetState(iterator.dataset)
+        self.are_persistent = iterator.persistent
         self.calls: list[Any] = []  # For each worker, the worker loop and its arguments.
 
     def make(self, worker: int, resumption: Resumption) -> RingProcess:
-        call = WorkerArgs(self.calls[worker], self._dataset, self._start_method)
-        arguments = call, WorkerRecovery(resumption)
+        call = WorkerArgs(
+            self.calls[worker], self._dataset, self._start_method, earlier=self._state.earlier
+        )
+        arguments = call, WorkerRecovery(resumption, self.are_persistent)
         process = self._pool.add_worker(self._start_method, main, arguments, self._dataset, worker)
         process.daemon = True
         self._iterator.replace_worker(worker, process)
@@ -37,6 +40,6 @@ class Successors:
         return process
 
     def start(self, process: RingProcess) -> None:
-        with self._state.restored():
+        with self._state.modes():
             process.start()
         self._dataset.workers_started()

@@ -1,1 +1,1 @@
-"""The random generators that get saved and restored."""
+"""The random generators that get seeded, saved and restored, and the keys that seed them."""

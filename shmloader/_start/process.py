@@ -158,6 +158,7 @@ class RingProcess(BaseProcess):
 def _prepare_for_sigterm(handle: WorkerHandle) -> None:
     handle.stop()
     handle.expect_sigterm()
+    handle.warn_of_handlers()
 
 
 def _disown_workers() -> None:

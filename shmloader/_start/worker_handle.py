@@ -5,13 +5,16 @@ inherits an iterator, and finalises it, has no effect on the workers.
 """
 
 import re
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from shmloader import _core
+from shmloader._errors import announce
 
 _ANSWER = re.compile(r"\x01([01]*)\x01")
+_signals_warned_of = {0}
 
 
 class CountsBatches(Protocol):
@@ -65,6 +68,18 @@ class WorkerHandle:
         self.may_exit = True
         self.is_stopped = True
         self.endpoint.command(_core.Command.STOP)
+
+    def warn_of_handlers(self) -> None:
+        if (number := self.endpoint.status().handled_signal) not in _signals_warned_of:
+            _signals_warned_of.add(number)
+            name = signal.Signals(number).name
+            announce(
+                f"your handler for {name} has also run in worker {self.index}, where the model is "
+                "as it was when that worker started. A checkpoint saved there may have overwritten "
+                "a newer one. Have the handler only set a flag, or return at once if "
+                "torch.utils.data.get_worker_info() is not None. To silence this warning, call "
+                f"signal.signal(signal.{name}, ...) in worker_init_fn."
+            )
 
     def expect_sigterm(self) -> None:
         """Have the next SIGTERM end the worker, even if the trainer has a handler for it."""

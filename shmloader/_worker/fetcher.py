@@ -69,8 +69,10 @@ class Fetching:
 def _adopt(fetching: Fetching, subclass_of: Any, fetcher: Any, is_ours_alone: bool) -> None:
     if worker_loop.is_torchs_fetcher(fetcher):
         fetcher.__class__ = subclass_of(fetcher.__class__, is_ours_alone)
-        if not worker_loop.reads_a_stream(type(fetcher)):
-            fetching.samples.begin_epoch(fetcher.dataset, fetcher.auto_collation)
+        is_stream = worker_loop.reads_a_stream(type(fetcher))
+        fetching.samples.begin_epoch(
+            fetcher.dataset, fetcher.collate_fn, fetcher.auto_collation, is_stream
+        )
     elif fetching.is_required:
         raise ShmLoaderError(
             "max_restarts, max_bad_samples and sample_timeout need torch's own fetcher, but other "
@@ -92,6 +94,8 @@ def _fetch_by_index(fetching: Fetching, fetcher: Any, base: Any, indices: Any, c
         odd = describe_odd_sample(error, in_order, lambda: fetching.samples.loaded(indices))
         fetching.error = SampleError(fetching.worker, odd and f"While collating, where {odd}")
         raise
+    if fetching.samples.must_load_again():
+        return _fetch_by_index(fetching, fetcher, base, indices, collate)
     if fetcher.collate_fn is default_collate and type(samples) is list:
         fetching.samples.spent.keep(samples, fetching.endpoint.batch_bytes())
     return batch

@@ -22,6 +22,7 @@ from shmloader._os import signals
 from shmloader._worker import after_fork, children
 from shmloader._worker.config import Placeholder, WorkerConfig
 from shmloader._worker.fetcher import Fetching
+from shmloader._worker.handlers import watch_handlers
 from shmloader._worker.pacing import Pacer
 from shmloader._worker.queues import ResultQueue, TaskQueue
 from shmloader._worker.samples import SampleLoader
@@ -61,6 +62,7 @@ def main(
         if config.claims:
             endpoint.keep_claims(config.claims.fd)
         _take_signals(endpoint, config.trainer_pid, reports)
+        watch_handlers(endpoint)
         endpoint.watch(config.trainer_pid, signals.STACK_SIGNAL, native_reports, leftovers)
         worker_loop.ignore_parent_changes()
         children.allow_children()

@@ -7,6 +7,7 @@ from typing import Any
 from shmloader import _core
 from shmloader._codec.sample_errors import SampleError
 from shmloader._compat.worker_loop import loads_many_at_once
+from shmloader._dataset.inner import describe_inner
 from shmloader._indices import describe_indices, list_of
 from shmloader._slowest import new_meter
 from shmloader._worker.spent_samples import SpentSamples
@@ -18,12 +19,18 @@ class SampleLoader:
     def __init__(self, endpoint: _core.WorkerEndpoint, worker: int) -> None:
         self._endpoint, self._worker = endpoint, worker
         self._batched = self._many_at_once = False
+        self.dataset: Any = None
+        self.collate: Any = None
         self.meter = new_meter(endpoint)
         self.spent = SpentSamples()
 
-    def begin_epoch(self, dataset: Any, batched: bool) -> None:
+    def begin_epoch(self, dataset: Any, collate: Any, batched: bool, is_stream: bool) -> None:
         """`batched` is False for batch_size=None."""
-        self._batched, self._many_at_once = batched, batched and loads_many_at_once(dataset)
+        self.dataset, self.collate, self._batched = dataset, collate, batched
+        self._many_at_once = batched and not is_stream and loads_many_at_once(dataset)
+
+    def must_load_again(self) -> bool:
+        return False
 
     def load(self, dataset: Any, indices: Any) -> Any:
         endpoint, meter = self._endpoint, self.meter
@@ -53,8 +60,12 @@ class SampleLoader:
         context = ""
         with contextlib.suppress(Exception):  # A task may be a slice, or an iterator.
             listed = [self._index_at(place - 1, indices)] if place > 0 else self.loaded(indices)
-            context = f"While loading {describe_indices(listed)}"
+            context = f"While loading {self.describe(listed)}"
         return SampleError(self._worker, context)
+
+    def describe(self, indices: list[Any]) -> str:
+        inner = describe_inner(self.dataset, indices[0]) if len(indices) == 1 else ""
+        return describe_indices(indices) + inner
 
     def _index_at(self, position: int, indices: Any) -> Any:
         return list_of(indices, self._batched)[position]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support.data import MiB, Patterns
-from support.fresh import environment, run_fresh
+from support.fresh import Fresh, environment, run_fresh
 from torch.utils.data import DataLoader
 
 import shmloader
@@ -138,3 +138,14 @@ def effects_of_hooks(method):
 @pytest.mark.needs("allocator hooks")
 def test_hooks_0_leaves_the_allocators_alone(value, effects):
     assert run_fresh(effects_of_hooks, "fork", env={"SHMLOADER_HOOKS": value}) == effects
+
+
+def ask_for_recovery_twice():
+    for _ in range(2):
+        list(make_loader([1], num_workers=1, max_restarts=1, sample_timeout=5))
+
+
+def test_the_stock_switch_says_once_that_it_drops_recovery():
+    with Fresh(ask_for_recovery_twice, env={"SHMLOADER_TRANSPORT": "stock"}) as job:
+        job.result()
+        assert job.output.count("=stock turns off max_restarts and sample_timeout") == 1

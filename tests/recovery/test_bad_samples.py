@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import multiprocessing
 import os
 import pickle
 import random
+import re
 import signal
 import time
 import types
@@ -16,7 +18,7 @@ from support.data import Items, assert_same
 from support.faults import Faults
 from support.fresh import Fresh
 from support.pinning import pretend_accelerator
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset
+from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, IterableDataset, Subset
 
 from shmloader import RingContext, WorkerDiedError, make_loader, stats
 from shmloader._indices import index_key, short_form
@@ -49,7 +51,7 @@ CAUSES = {"raise": "ValueError: a corrupt file", "segfault": "SIGSEGV", "hang": 
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("kind", [Items, AtOnce])
 @pytest.mark.parametrize("fault", CAUSES)
-def test_a_bad_sample_is_replaced_logged_and_not_loaded_again(
+def test_a_bad_sample_is_replaced_and_logged_in_each_epoch(
     fault, kind, persistent, tmp_path, caplog
 ):
     faults = always(tmp_path, fault, 5, 11)
@@ -57,16 +59,49 @@ def test_a_bad_sample_is_replaced_logged_and_not_loaded_again(
     loader = loader_of(faults, kind, persistent_workers=persistent, sample_timeout=timeout)
     assert lists(loader) == [[0, 1, 2, 3], [4, 6, 6, 7], [8, 9, 10, 8]]
     loads = faults.loads(5)
-    assert loads == 1 or kind is AtOnce
+    assert loads == (2 if fault == "raise" else 1) or kind is AtOnce
     # Another worker gets these indices now.
     loader.batch_sampler.sampler = range(11, -1, -1)
     assert lists(loader) == [[10, 10, 9, 8], [7, 6, 4, 4], [3, 2, 1, 0]]
-    assert faults.loads(5) == loads
+    assert faults.loads(5) > loads
     bad = stats(loader).bad_samples
-    assert [sample.index for sample in bad] == [5, 11]
+    assert {sample.index for sample in bad} == {5, 11}
     assert all(CAUSES[fault] in sample.cause for sample in bad)
-    assert sum("index 5 is bad" in message for message in caplog.messages) == 1
+    assert re.findall(r"index 5 is bad, and index (\d) stands in", caplog.text) == ["6", "4"]
     assert "2 bad samples: 5, 11" in str(stats(loader))
+
+
+@pytest.mark.parametrize("kind", [Items, AtOnce])
+def test_a_passing_error_changes_no_batch_and_bans_no_sample(kind, tmp_path):
+    def run(plan):
+        faults = Faults(tmp_path, plan)
+        dataset = types.SimpleNamespace(at=lambda index: random.random() + faults.at(index))
+        loader = loader_of(dataset, kind, persistent_workers=True, max_bad_samples=1)
+        return torch.manual_seed(0) and [lists(loader), lists(loader)], stats(loader).bad_samples
+
+    assert run({1: ["raise"], 2: ["raise"], 9: [None, "raise"]}) == run({})
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("fault", ["raise", "kill"])
+def test_each_epoch_begins_afresh(fault, persistent, tmp_path):
+    faults, shift = always(tmp_path, fault, 5), multiprocessing.RawValue("i")
+    files = types.SimpleNamespace(at=lambda index: faults.at((index + shift.value) % 12))
+    loader = loader_of(files, max_bad_samples=1, persistent_workers=persistent)
+    for shift.value in range(4):
+        assert set(torch.cat(list(loader)).tolist()) == set(range(12)) - {5}
+
+
+@pytest.mark.parametrize("fault", ["raise", "kill"])
+def test_lines_and_errors_name_the_inner_dataset(fault, tmp_path, caplog, monkeypatch):
+    monkeypatch.setenv("RANK", "3")
+    both = ConcatDataset([range(4), Items(always(tmp_path, fault, 2).at, 4)])
+    dataset, inner = Subset(both, [0, 6]), "(index 2 of the Items at dataset.dataset.datasets[1])"
+    assert lists(make_loader(dataset, 2, num_workers=1, max_bad_samples=1)) == [[0, 0]]
+    line = f"rank 3, loader of Subset with 2 samples: sample index 1 {inner} is bad, and index 0"
+    assert line in caplog.text
+    with pytest.raises((ValueError, WorkerDiedError), match=re.escape(f"index 1 {inner}")):
+        list(make_loader(dataset, 2, num_workers=1))
 
 
 @pytest.mark.parametrize("fault", ["raise", "kill"])
@@ -234,7 +269,7 @@ def test_an_index_may_be_any_object(fault, tmp_path):
     keys = [{"key": Key(number)} for number in range(60)]
     loader = make_loader(dataset, 2, sampler=keys, num_workers=1, max_bad_samples=1)
     assert torch.cat(list(loader)).tolist() == [4 if n == 5 else n for n in range(60)]
-    assert faults.loads(5) == 1
+    assert faults.loads(5) == (2 if fault == "raise" else 1)
 
 
 def test_getitems_keeps_its_kind_of_indices_and_survives_a_passing_error(tmp_path):

@@ -104,6 +104,73 @@ def test_epochs_are_identical(make, options, tmp_path, monkeypatch):
     assert stats(loader).restarts == 3
 
 
+class Jitter:
+    def __init__(self):
+        self.rngs = {"python": random.Random(1), "torch": torch.Generator().manual_seed(2)}
+        self.legacy, self.lazy = functools.partial(np.random.RandomState(3).rand, 1), None
+
+    def __call__(self):
+        if self.lazy is None:
+            self.lazy = np.random.Generator(np.random.Philox(get_worker_info().seed))
+        python, torchs = self.rngs.values()
+        return (
+            python.gauss(0, 1),
+            torch.rand(1, generator=torchs),
+            self.legacy(),
+            self.lazy.random(),
+        )
+
+
+class OwnGenerators(Random):
+    def __init__(self, faults):
+        super().__init__(faults)
+        self.paths, self.transforms = list(map(str, range(1000))), [(Jitter(),)]
+
+    def __getitem__(self, index):
+        drawn = self.rng.integers(1000), self.transforms[0][0]()
+        return self.faults.at(index), drawn
+
+
+def give_a_generator(worker):
+    info = get_worker_info()
+    info.dataset.rng = np.random.default_rng(info.seed)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"persistent_workers": True}, {"multiprocessing_context": "spawn"}], ids=str
+)
+def test_a_datasets_own_generators_go_on_where_they_were(options, tmp_path):
+    options = options | {"worker_init_fn": give_a_generator}
+    faults = Faults(tmp_path, {0: [None, None, "kill"], 13: ["kill"], 19: ["raise", "kill"]})
+    got, loader = epochs(OwnGenerators(faults), 3, max_restarts=3, max_bad_samples=1, **options)
+    assert_same(got, undisturbed(OwnGenerators, tmp_path, count=3, **options))
+    assert (stats(loader).restarts, stats(loader).bad_samples) == (3, ())
+
+
+class Watched(Random):
+    def __getstate__(self):
+        SEEN.append(LIVE[0].offset)
+        return vars(self)
+
+    def __del__(self):
+        SEEN.append("finalised")
+
+
+SEEN, LIVE = [], []
+os.register_at_fork(before=lambda: LIVE and SEEN.append(LIVE[0].offset))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_starting_a_successor_leaves_the_trainers_dataset_alone(method, tmp_path):
+    LIVE[:] = [dataset := Watched(Faults(tmp_path, {9: ["kill"]}), 12)]
+    options = {"num_workers": 1, "max_restarts": 1, "multiprocessing_context": method}
+    batches = iter(make_loader(dataset, None, **options))
+    dataset.offset, SEEN[:] = 100, []
+    assert [batch[0] for batch in batches] == list(range(12))
+    LIVE.clear()
+    assert set(SEEN) == {100}
+
+
 def test_a_death_inside_getitems(tmp_path):
     got, loader = epochs(RandomAtOnce(Faults(tmp_path, {7: ["kill"]})), max_restarts=1)
     assert_same(got, undisturbed(RandomAtOnce, tmp_path))
@@ -237,6 +304,7 @@ def test_other_ways_in(make, tmp_path, caplog):
         shmloader.uninstall()
     [record] = caplog.records
     assert "SIGKILL while loading sample index 2" in record.getMessage()
+    assert "rank 0, loader of Items with 4 samples: a worker has been" in record.getMessage()
 
 
 @pytest.mark.parametrize("name", ["max_restarts", "max_bad_samples", "sample_timeout"])
@@ -247,31 +315,9 @@ def test_a_bad_value_is_named(name, value):
             make(**{name: value})
 
 
-class Counting(IterableDataset):
-    def __init__(self, faults, name):
-        self.faults, self.name = faults, name
-        setattr(self, name, 0)
-
-    def __iter__(self):
-        seed = getattr(self, self.name)
-        yield from map(self.faults.at, random.Random(seed).sample(range(8), 8))
-        setattr(self, self.name, seed + 1)
-
-
 def kill_worker(loader):
     os.kill(pid := loader._iterator._workers[0].pid, signal.SIGKILL)
     wait_for(lambda: not procfs.running(pid))
-
-
-def test_a_streams_count_of_epochs_is_restored_and_any_other_count_is_an_error(tmp_path):
-    options = {"num_workers": 1, "persistent_workers": True, "max_restarts": 2}
-    loader = make_loader(Counting(Faults(tmp_path, {3: [None, "kill"]}), "epoch"), None, **options)
-    got = [(list(loader), kill_worker(loader))[0] for _ in range(3)]
-    assert got == [random.Random(seed).sample(range(8), 8) for seed in range(3)]
-    loader = make_loader(Counting(Faults(tmp_path), "passes"), None, **options)
-    list(loader), kill_worker(loader)
-    with pytest.raises(ShmLoaderError, match=r"had changed dataset\.passes"):
-        list(loader)
 
 
 def test_an_abandoned_epoch_of_a_stream_is_not_checked():

@@ -5,25 +5,21 @@ and then no two workers or epochs should give the same series of results.
 """
 
 import itertools
-import random
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import BatchSampler, get_worker_info
 
 from shmloader._cli.bench.consumer import checksum
 from shmloader._cli.checkup.probe import Finding, seed_alike, set_epoch, with_two_workers
-from shmloader._seeding import random_states
+from shmloader._seeding.random_states import RandomStates, States
+from shmloader._seeding.walk import generators_of
 
 # A series has at least so many batches, and so many samples.
 _LEAST_BATCHES, _LEAST_SAMPLES = 8, 96
 _MOST_INDICES = 2_000_000
 # Two equal series count only if chance would give them less often than this.
 _CHANCE = 1e-5
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 
 
 class _Checksums:
@@ -33,17 +29,17 @@ class _Checksums:
     def __init__(self, collate: Any, length: int) -> None:
         self._collate, self._length = collate, length
         self._calls = 0
-        self._states: tuple[bytes, ...] = ()
+        self._states: States = {}
 
     def __call__(self, samples: Any) -> tuple[int, int]:
         worker, result = get_worker_info(), checksum(self._collate(samples))
         self._calls = (self._calls + 1) % (2 * self._length)
         if self._calls == self._length:
-            self._states = random_states.RandomStates().save()
+            self._states = RandomStates().save()
         if self._calls >= self._length:
             seed_alike()
         elif not self._calls:
-            random_states.restore(self._states)
+            RandomStates().restore(self._states)
         return worker.id if worker else 0, result
 
 
@@ -78,8 +74,7 @@ def _repeats(first: list[int], second: list[int]) -> bool:
 
 
 def _finding(repeats: list[str], loader: Any) -> str:
-    parts = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
-    paths = [path for name, part in parts.items() for path in _generators(name, part, depth=5)]
+    paths = list(generators_of(loader.dataset, loader.collate_fn))
     cause = (
         f"Each worker gets a copy of {' and '.join(paths[:3])}, with the same state."
         if paths
@@ -90,14 +85,3 @@ def _finding(repeats: list[str], loader: Any) -> str:
         "or NumPy's global generator, which the loader seeds anew. Or make the generator in "
         "worker_init_fn, as in np.random.default_rng(torch.utils.data.get_worker_info().seed)."
     )
-
-
-def _generators(path: str, value: Any, depth: int) -> Iterator[str]:
-    if isinstance(value, _GENERATORS):
-        yield path
-    elif depth:
-        parts = {f".{name}": part for name, part in getattr(value, "__dict__", {}).items()}
-        if type(value) in (list, tuple):
-            parts = {f"[{number}]": part for number, part in enumerate(value[:20])}
-        for step, part in list(parts.items())[:50]:
-            yield from _generators(path + step, part, depth - 1)

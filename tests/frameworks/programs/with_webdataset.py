@@ -53,6 +53,30 @@ def numpy_batches_with_install():
         assert type(rows) is np.ndarray and rows.flags.writeable
 
 
+def restarts_between_and_within_epochs():
+    def run(kills, **options):
+        shards = webdataset.WebDataset("shard-{0..3}.tar", shardshuffle=4, detshuffle=True, seed=1)
+        dataset = shards.compose(webdataset.detshuffle(8, 8)).decode().to_tuple("cls")
+        loader = shmloader.make_loader(
+            dataset, None, num_workers=2, persistent_workers=True, **options
+        )
+        for epoch in range(4):
+            for number, sample in enumerate(loader):
+                yield sample
+                if kills and (epoch, number) == (1, 9):
+                    loader._iterator._workers[0].kill()
+            if kills and epoch == 2:
+                loader._iterator._workers[1].kill()
+
+    expected = list(run(False))
+    assert expected[:32] != expected[32:64] and list(run(True, max_restarts=1)) == expected
+
+
 if __name__ == "__main__":
     write_shards()
-    run_checks(with_make_loader, web_loader_that_rebatches, numpy_batches_with_install)
+    run_checks(
+        with_make_loader,
+        web_loader_that_rebatches,
+        numpy_batches_with_install,
+        restarts_between_and_within_epochs,
+    )
