@@ -23,6 +23,7 @@ from shmloader._cli.bench.measure import describe_host
 from shmloader._cli.bench.table import Row, columns, number, title
 from shmloader._cli.bench.workloads import WORKLOADS
 from shmloader._stats.counters import Counters
+from shmloader._stats.host import Host
 from shmloader._stats.summary import advise
 
 _FIXED_COUNTS = [0, 1, 2, 4, 8, 16, 32, 64]
@@ -126,7 +127,7 @@ def _follow(name: str) -> Row:
     job, edit = _JOBS[name]
     loader = job.loader()
     before = _median_epoch(functools.partial(job.epoch, loader))
-    advice = advise(Counters.find(loader) or Counters())
+    advice = advise(Counters.of(loader).read(), Host.now())
     del loader
     job = replace(job, settings=job.settings | advice.settings, **({} if advice.settings else edit))
     after = _median_epoch(functools.partial(job.epoch, job.loader()))

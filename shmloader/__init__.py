@@ -18,6 +18,7 @@ __all__ = [
     "SerializationError",
     "SharedList",
     "ShmLoaderError",
+    "Stats",
     "WorkerDiedError",
     "empty",
     "install",
@@ -31,6 +32,7 @@ _LAZY = {
     "RingContext": "_api.context",
     "RingLoader": "_api.ring_loader",
     "SharedList": "_shared.shared_list",
+    "Stats": "_stats",
     "empty": "_codec.empty",
     "install": "_api.install",
     "make_loader": "_api.loader",
@@ -46,6 +48,7 @@ if _typing.TYPE_CHECKING:
     from shmloader._api.stats import stats
     from shmloader._codec.empty import empty
     from shmloader._shared.shared_list import SharedList
+    from shmloader._stats import Stats
 else:
 
     def __getattr__(name: str) -> object:

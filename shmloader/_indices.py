@@ -13,6 +13,10 @@ _SCALARS = {int, str, float, bool, bytes, type(None)}
 _Join = Callable[[str, dict[Any, Any]], Any]
 
 
+class FirstIndices(tuple[Any, ...]):
+    """Stands for a batch that one call of the dataset loads. A stored Stats may name it."""
+
+
 def list_of(indices: Any, batched: bool) -> list[Any]:
     """The index of each sample of a task. With batch_size=None, a task is one index."""
     return list(indices) if batched else [indices]

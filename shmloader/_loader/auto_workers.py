@@ -1,10 +1,10 @@
 """num_workers="auto": changes a loader's count as an epoch begins."""
 
-from dataclasses import replace
 from typing import Any
 
 from shmloader._compat.iterator import allow_any_worker_count
 from shmloader._stats.counters import Counters
+from shmloader._stats.host import Host
 from shmloader._stats.summary import model_of
 from shmloader._stats.workers import next_count
 
@@ -17,10 +17,10 @@ def adjust_workers(loader: Any, counters: Counters) -> bool:
     if vars(loader).setdefault(_CHOSEN, loader.num_workers) != loader.num_workers:
         return False
     # Go by the time since the last decision alone, as the job may have changed.
-    record = counters.history.record()
-    if not (model := model_of(counters, replace(record, latest=record.totals - counters.judged))):
+    reading = counters.read(since=counters.judged)
+    if not (model := model_of(reading, Host.now())):
         return False
-    counters.judged = record.totals
+    counters.judged = reading.mark
     if not model.arguments.workers or (count := next_count(model)) == loader.num_workers:
         return False
     loader.num_workers = vars(loader)[_CHOSEN] = count

@@ -249,6 +249,7 @@ class Driver(PlainDriver):
         stopwatch.collect()
         if not stopwatch.is_starting:
             stopwatch.worker_cores = pool.worker_cores() or stopwatch.worker_cores
+            stopwatch.threads.look(pool.processes[0].pid)
         if "growth" not in self._state.warned_of and (growth := pool.describe_growth()):
             self._state.warn_once("growth", growth)
 

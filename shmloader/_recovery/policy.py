@@ -175,6 +175,9 @@ class Recovery:
         if process.pid is not None and (refusal := self._judge(death)):
             self._pool.fail(death.error(refusal))
             return
+        self._successors.stopwatch.note_death(
+            process.handle.endpoint, death.activity.indices, self._options.sample_timeout
+        )
         try:
             self._replace(worker)
         except Exception as error:

@@ -23,7 +23,7 @@ class Successors:
         stopwatch: Stopwatch,
     ) -> None:
         self._pool, self._iterator, self._start_method = pool, iterator, start_method
-        self._dataset, self._stopwatch = dataset, stopwatch
+        self._dataset, self.stopwatch = dataset, stopwatch
         self._state = DatasetState(iterator.dataset)
         self.are_persistent = iterator.persistent
         self.calls: list[Any] = []  # For each worker, the worker loop and its arguments.
@@ -36,7 +36,7 @@ class Successors:
         process = self._pool.add_worker(self._start_method, main, arguments, self._dataset, worker)
         process.daemon = True
         self._iterator.replace_worker(worker, process)
-        self._stopwatch.add(process.handle.endpoint, worker)
+        self.stopwatch.add(process.handle.endpoint, worker)
         return process
 
     def start(self, process: RingProcess) -> None:

@@ -1,9 +1,10 @@
 """What `stats()` returns. Stored results name this module, so the classes stay here."""
 
 import html
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Literal
 
+from shmloader._indices import FirstIndices
 from shmloader._sizes import format_size
 
 Bottleneck = Literal[
@@ -25,7 +26,15 @@ class SlowSample:
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """Totals over all of a loader's epochs and workers. docs/api.md defines each field."""
+    """Totals over a loader's workers, for all its epochs or since an earlier Stats.
+
+    docs/api.md defines each field.
+    """
+
+    __module__ = "shmloader"
+    # An instance has its own of these. They are not fields, so `==` and `asdict` leave them out.
+    _lost_seconds: ClassVar[float] = 0.0
+    _taken: ClassVar[tuple[str, Any] | None] = None  # Of which loader, and its mark.
 
     transport: Literal["ring", "stock"]
     batches: int = 0
@@ -54,6 +63,17 @@ class Stats:
     worker_bytes: int = 0
     slowest_samples: tuple[SlowSample, ...] = ()
     bottleneck: Bottleneck | None = None
+
+    def scalars(self) -> dict[str, float]:
+        """The numbers, for TensorBoard or Lightning's `log_dict`. The keys are always the same."""
+        names = [field.name for field in fields(self) if field.type in (int, float)]
+        waited = self.batch_wait_seconds + self.sampler_seconds + self.startup_seconds
+        return {
+            "wait_fraction": waited / (waited + self.step_seconds or 1),
+            **{name: float(getattr(self, name)) for name in names},
+            "lost_seconds": float(self._lost_seconds),
+            "bad_samples": float(len(self.bad_samples)),
+        }
 
     def __str__(self) -> str:
         rows = [f"{name:<10} {text}" for name, text in _rows(self).items()]
@@ -93,17 +113,33 @@ def _rows(stats: Stats) -> dict[str, str]:
                 "waiting for a core": stats.core_wait_seconds,
                 "collate": stats.collate_seconds,
                 "sending": stats.sending_seconds,
+                "lost to timeouts and restarts": stats._lost_seconds,
                 "idle": stats.idle_seconds,
             }
         )
     if slowest := [it for it in stats.slowest_samples[:3] if it.seconds >= 0.001]:
-        rows["slowest"] = ", ".join(f"index {it.index!r} ({_time(it.seconds)})" for it in slowest)
+        rows["slowest"] = ", ".join(
+            f"{describe_sample(it.index)} ({format_time(it.seconds)})" for it in slowest
+        )
     if stats.restarts:
         rows["restarts"] = str(stats.restarts)
-    if bad := stats.bad_samples:
-        shown = ", ".join(repr(sample.index) for sample in bad[:10]) + ", ..." * (len(bad) > 10)
-        rows["replaced"] = f"{len(bad)} bad sample{'s' * (len(bad) > 1)}: {shown}"
+    if stats.bad_samples:
+        rows["replaced"] = _replaced(stats.bad_samples)
     return rows
+
+
+def describe_sample(index: Any) -> str:
+    if isinstance(index, FirstIndices):
+        return f"the batch that starts with {', '.join(map(repr, index))}"
+    return f"index {index!r}"
+
+
+def _replaced(samples: tuple[BadSample, ...]) -> str:
+    """An index has an entry for each epoch in which it was replaced."""
+    bad = list(dict.fromkeys(repr(sample.index) for sample in samples))
+    times = f", {len(samples)} times in all" * (len(samples) > len(bad))
+    shown = ", ".join(bad[:10]) + ", ..." * (len(bad) > 10)
+    return f"{len(bad)} bad sample{'s' * (len(bad) > 1)}{times}: {shown}"
 
 
 def _batches(stats: Stats) -> str:
@@ -123,11 +159,11 @@ def _memory(stats: Stats) -> str:
     return text
 
 
-def _time(seconds: float) -> str:
+def format_time(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 0.1 else f"{seconds * 1000:.2g} ms"
 
 
 def _shares(parts: dict[str, float]) -> str:
     total = sum(parts.values())
     shown = [f"{part / total:.0%} {name}" for name, part in parts.items() if part > total / 200]
-    return f"{_time(total)}: {', '.join(shown)}"
+    return f"{format_time(total)}: {', '.join(shown)}"

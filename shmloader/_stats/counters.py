@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import uuid
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, TypedDict
 
 from shmloader import _core
 from shmloader._stats import BadSample
-from shmloader._stats.history import History
+from shmloader._stats.history import History, Record
 from shmloader._stats.stopwatch import Stopwatch, Tracer
 
 _ATTRIBUTE = "_shmloader_counters"
@@ -31,16 +34,40 @@ def _counts(endpoint: _core.TrainerEndpoint) -> dict[str, float]:
     }
 
 
+class Mark(TypedDict):
+    """Where some counters stood. A stored Stats holds one, so it has only built-in types."""
+
+    counters: str
+    moment: float
+    totals: dict[str, float]
+    counts: dict[str, float]
+    restarts: int
+    replaced: int
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What some counters have seen, from their start or from an earlier mark until `mark`."""
+
+    record: Record
+    counts: Counter[str]
+    restarts: int
+    replaced: tuple[BadSample, ...]
+    worker_bytes: int  # The private memory of the largest worker.
+    mark: Mark
+
+
 class Counters:
     """Takes no lock, as a handle may close inside the garbage collector."""
 
     def __init__(self) -> None:
+        self.id, self.has_run = uuid.uuid4().hex, False
         self._open: dict[_core.TrainerEndpoint, None] = {}
         self._closed: Counter[str] = Counter()
         self._sizes = 0, 0, 0
         self._largest_worker = 0
         self.history = History()
-        self.judged: Counter[str] = Counter()  # Its totals as num_workers="auto" last decided.
+        self.judged: Mark | None = None  # As num_workers="auto" last decided.
         self.tracer: Tracer | None = None
         self.group: Counters | None = None  # It counts this loader together with others.
         self.restarts = 0
@@ -51,14 +78,17 @@ class Counters:
         return type(None), ()
 
     @staticmethod
-    def find(loader: Any) -> Counters | None:
-        counters: Counters | None = getattr(loader, "__dict__", {}).get(_ATTRIBUTE)
-        return counters
+    def of(loader: Any) -> Counters:
+        """The loader's own."""
+        state = getattr(loader, "__dict__", {})
+        own = state[_ATTRIBUTE] = state.get(_ATTRIBUTE) or Counters()
+        return own
 
     @staticmethod
     def all_for(loader: Any, contexts: Counters | None) -> list[Counters]:
         """All that count for this loader. Its own come last."""
-        own = vars(loader)[_ATTRIBUTE] = Counters.find(loader) or Counters()
+        own = Counters.of(loader)
+        own.has_run = True
         for observer in observers:
             observer(loader, own)
         return list(filter(None, (contexts, own.group, own)))
@@ -78,7 +108,27 @@ class Counters:
             self._open.pop(endpoint, None)
             self._closed.update(_counts(endpoint))
 
-    def counts(self) -> Counter[str]:
+    def read(self, since: Mark | None = None) -> Reading:
+        """A mark of other counters is taken to be from before these began."""
+        moment, record, counts = perf_counter(), self.history.record(), self._counts()
+        restarts, replaced = self.restarts, len(self.replaced)
+        mark = Mark(
+            counters=self.id,
+            moment=moment,
+            totals=dict(record.totals),
+            counts=dict(counts),
+            restarts=restarts,
+            replaced=replaced,
+        )
+        first = 0
+        if since and since["counters"] == self.id:
+            record = record.since(since["moment"], since["totals"])
+            counts -= Counter(since["counts"])
+            restarts, first = restarts - since["restarts"], since["replaced"]
+        bad = tuple(self.replaced[first:replaced])
+        return Reading(record, counts, restarts, bad, self.largest_worker_bytes(), mark)
+
+    def _counts(self) -> Counter[str]:
         total = self._closed.copy()
         for endpoint in self._open.copy():
             total.update(_counts(endpoint))

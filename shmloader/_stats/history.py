@@ -1,38 +1,57 @@
 """What the stopwatches of a loader's iterators have measured, in bounded memory."""
 
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from shmloader._compat.iterator import LoaderArguments
-from shmloader._slowest import keep_slowest
+from shmloader._slowest import Note, worth_keeping
 from shmloader._stats.stopwatch import RECENT, Stopwatch
 
 
 @dataclass(frozen=True)
 class Record:
     totals: Counter[str] = field(default_factory=Counter)
-    slowest: dict[Any, float] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
     # The rest is only of the iterators since the settings last changed.
     arguments: LoaderArguments = field(default_factory=lambda: LoaderArguments(0))
     latest: Counter[str] = field(default_factory=Counter)
+    changed_at: float = 0.0
+    epoch: float = 0.0  # In batches.
     steps: list[float] = field(default_factory=list)
-    tasks: list[float] = field(default_factory=list)
+    tasks: list[tuple[float, float]] = field(default_factory=list)  # Each one's start and seconds.
     worker_cores: int = 0  # How many the workers may run on, or 0 if that is not known.
+    prefix: str = ""  # What the user writes in front of `num_workers` and its like.
 
     def plus(self, watch: Stopwatch) -> "Record":
-        before = self if watch.arguments == self.arguments else Record()
+        before = self if watch.arguments == self.arguments else Record(changed_at=watch.made_at)
         more, totals, latest = watch.totals(), self.totals.copy(), before.latest.copy()
         totals.update(more)
         latest.update(more)
         return Record(
             totals,
-            keep_slowest(self.slowest, watch.slowest()),
+            worth_keeping([*self.notes, *watch.notes()]),
             watch.arguments,
             latest,
+            before.changed_at,
+            latest["batches"] / (latest["epochs"] or 1),
             [*before.steps, *watch.steps.copy()][-RECENT:],
             [*before.tasks, *watch.tasks()][-RECENT:],
             len(watch.worker_cores) or before.worker_cores,
+            watch.prefix,
+        )
+
+    def since(self, moment: float, totals_then: Mapping[str, float]) -> "Record":
+        totals = self.totals - Counter(totals_then)
+        latest = self.latest if self.changed_at > moment else totals
+        return replace(
+            self,
+            totals=totals,
+            notes=[note for note in self.notes if note.ended_at > moment],
+            latest=latest,
+            epoch=max(self.epoch, latest["batches"] / (latest["epochs"] or 1)),
+            steps=self.steps[max(len(self.steps) - latest["steps"], 0) :],
+            tasks=[task for task in self.tasks if sum(task) > moment],
         )
 
 

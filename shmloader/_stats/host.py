@@ -17,13 +17,13 @@ class Host:
     cores: float
     free_bytes: int | None
     binding_variable: str = ""
+    reports_waits: bool = True  # If not, a wait for a core looks like I/O.
 
     @staticmethod
     def now() -> "Host":
         ranks, room = local_ranks(), memory.host_memory().headroom()
-        return Host(
-            cores.usable(ranks), room.size // ranks if room else None, cores.binding_variable()
-        )
+        free = room.size // ranks if room else None
+        return Host(cores.usable(ranks), free, cores.binding_variable(), cores.reports_waits())
 
 
 def workers_that_fit(host: Host) -> int:

@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 from shmloader._stats.history import Record
 from shmloader._stats.host import Host
 from shmloader._stats.profile import Times
+from shmloader._stats.stopwatch import RECENT
 
-_REPLAYED_BATCHES = 400
 _MOST_WORKERS, _MOST_PREFETCH = 64, 64
 # What a batch costs the trainer once it comes from a worker.
 _RECEIVING_SECONDS = 30e-6
@@ -55,8 +55,8 @@ class Pipeline:
             return self.work + self.io + self.step + self.sampler + self.receiving
         tasks, steps = itertools.cycle(self.tasks), itertools.cycle(self.steps)
         load, ahead = self.work + self.io, self.workers * self.prefetch
-        length, now = min(self.epoch, _REPLAYED_BATCHES), 0.0
-        for _ in range(epochs := _REPLAYED_BATCHES // length):
+        length, now = min(self.epoch, RECENT), 0.0
+        for _ in range(epochs := math.ceil(RECENT / length)):
             free_at, sent_at = [now] * self.workers, [now] * ahead
             for number in range(length):
                 worker = number % self.workers
@@ -73,11 +73,13 @@ def _relative(values: list[float]) -> tuple[float, ...]:
 
 
 class Model:
-    """Make one only if `record` has a step and a task."""
+    """Make one only if `record` has a batch, a step and a task."""
 
     def __init__(self, record: Record, host: Host, worker_bytes: int, batch_bytes: int) -> None:
         latest, arguments = record.latest, record.arguments
         self.arguments, self.host, self.times = arguments, host, Times.of(latest)
+        self.record, self.batches = record, latest["batches"]
+        self.notes = [note for note in record.notes if note.ended_at > record.changed_at]
         self._worker_bytes, self._batch_bytes = worker_bytes, batch_bytes
         times, batches, tasks = self.times, latest["batches"], latest["tasks"]
         # The step after the last batch before a `break` was not seen.
@@ -94,7 +96,7 @@ class Model:
             prefetch=(arguments.prefetch or 2) if arguments.in_order else _MOST_PREFETCH,
             cores=host.cores,
             worker_cores=min(record.worker_cores or math.inf, host.cores),
-            epoch=max(round(batches / latest["epochs"]), 1),
+            epoch=max(round(record.epoch), 1),
             cpu=times.cpu / tasks,
             io=(times.io + times.collate_io) / tasks,
             collate=collate / tasks,
@@ -103,10 +105,22 @@ class Model:
             sampler=times.sampler / batches,
             receiving=times.receiving / batches,
             trainer_cpu=trainer_cpu / batches,
-            tasks=_relative(record.tasks),
+            tasks=_relative([seconds for _, seconds in record.tasks]),
             steps=_relative(record.steps),
         )
         self._seconds_now = self.now.seconds()
+        # Prefetched batches and other workers hide some of a death from the trainer. The rest is
+        # a wait that the tasks which were finished do not explain.
+        unexplained = times.total - times.startup - self._seconds_now * batches
+        self.lost = max(min(times.lost, times.waiting, unexplained), 0)
+        self.running = times.total - times.startup - self.lost
+
+    @property
+    def is_core_bound(self) -> bool:
+        return self.now.core_bound * 1.1 > self._seconds_now
+
+    def gain_by_saving(self, seconds: float) -> float:
+        return self.times.total / (self.times.total - seconds or math.inf)
 
     def gain(self, **changes: object) -> float:
         """How many times as fast the loop would be with these fields of the Pipeline changed."""
@@ -117,8 +131,8 @@ class Model:
             then = replace(then, receiving=now.receiving + _RECEIVING_SECONDS)
         elif now.workers and not self.arguments.persistent:
             startup *= then.workers / now.workers
-        running = (times.total - times.startup) * then.seconds() / self._seconds_now
-        return times.total / (startup + max(running, times.step) or math.inf)
+        running = self.running * then.seconds() / self._seconds_now
+        return times.total / (startup + self.lost + max(running, times.step) or math.inf)
 
     def fits(self, workers: int, prefetch: int) -> bool:
         """Whether what these settings add would take at most half of the free memory."""

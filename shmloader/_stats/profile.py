@@ -20,6 +20,7 @@ class Times:
     sending: float
     collate_io: float  # These two are parts of `collate`.
     collate_core_wait: float
+    lost: float  # From the start of a worker's last task until its successor was ready.
 
     @staticmethod
     def of(totals: Counter[str]) -> "Times":
@@ -32,12 +33,14 @@ class Times:
             probed("samples", "io"),
             probed("samples", "core_wait"),
         )
-        waiting = max(totals["waited"] - totals["waited_for_start"] + totals["overhead"], 0)
+        waited = max(totals["waited"] - totals["waited_for_start"], 0)
+        opening = min(totals["opening"], waited)
+        waiting = max(waited - opening + totals["overhead"], 0)
         return Times(
             totals["step"],
             waiting,
             totals["sampler"],
-            totals["startup"],
+            totals["startup"] + opening,
             min(totals["receiving"] + totals["overhead"], waiting),
             max(samples - io - core_wait, 0),
             io,
@@ -46,6 +49,7 @@ class Times:
             totals["sending"],
             probed("collate", "io"),
             probed("collate", "core_wait"),
+            totals["lost"],
         )
 
     @property

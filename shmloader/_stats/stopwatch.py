@@ -4,13 +4,15 @@ import collections
 import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter, process_time
 from typing import Any, Protocol
 
 from shmloader import _core
 from shmloader._compat.iterator import LoaderArguments
-from shmloader._slowest import keep_slowest, read_slowest
+from shmloader._slowest import Note, label_of, read_notes, worth_keeping
+from shmloader._stats.settings import prefix_of_settings
+from shmloader._stats.threads import ThreadWatch
 
 # How many of the latest steps and tasks are kept.
 RECENT = 512
@@ -36,27 +38,55 @@ class Stopwatch:
         self.tracer: Tracer | None = None
         self.steps: collections.deque[float] = collections.deque(maxlen=RECENT)
         self.worker_cores: set[int] = set()
+        self.threads, self.prefix = ThreadWatch(), prefix_of_settings()
         self.is_starting = bool(arguments.workers)  # Whether some worker is not yet ready.
         self._tasks: collections.deque[tuple[float, ...]] = collections.deque(maxlen=RECENT)
         self._timed: dict[Timed, list[int]] = {}  # Each one's lane, and its tasks that we have.
-        self._batches = self._steps = self._epochs = 0
+        self._first: list[Timed] = []  # The workers whose start is the iterator's start-up.
+        self._successors: dict[Timed, float] = {}  # When each was made, until it dies.
+        self._notes: list[Note] = []  # Those that the workers' meters no longer have.
+        self._batches = self._steps = self._epochs = self._deaths = self._timeouts = 0
         self._step = self._sampler = self._startup = self._overhead = 0.0
-        self._waited = self._waited_for_start = 0.0
+        self._waited = self._waited_for_start = self._lost = 0.0
         self._accounted = 0.0  # For the sampler and for waiting, during the present call.
         self._left_at: float | None = None
-        self._made_at = self._entered_at = perf_counter()
+        self.made_at = self._entered_at = perf_counter()
         self._cpu = self._cpu_wall = 0.0
         self._cpu_mark: tuple[float, float] | None = None
 
     def add(self, timed: Timed, worker: int | None) -> None:
         self._timed[timed] = [0 if worker is None else worker + 1, 0]
+        if self._epochs:
+            self._successors[timed] = perf_counter()
+        else:
+            self._first.append(timed)
+
+    def note_death(
+        self, endpoint: _core.TrainerEndpoint, indices: Sequence[Any], sample_timeout: float | None
+    ) -> None:
+        """Call this before the worker is replaced. `indices` are those that it was loading."""
+        now, status, ready_at = perf_counter(), endpoint.status(), endpoint.timing().ready_at
+        self._deaths += 1
+        self._lost += (ready_at or now) - self._successors.pop(endpoint, ready_at or now)
+        if not ready_at:
+            self._first = [timed for timed in self._first if timed is not endpoint]
+        elif status.phase is not _core.Phase.IDLE:
+            # A worker adds a phase to its totals as the phase ends, so this one is the remainder.
+            self._lost += max(now - ready_at - sum(status.nanoseconds[_core.Phase.IDLE :]) / 1e9, 0)
+        if status.timed_out and sample_timeout:
+            self._timeouts += 1
+            if indices:
+                label = label_of(list(indices) if len(indices) > 1 else indices[0])
+                self._notes.append(Note(now, sample_timeout * len(indices), label, timed_out=True))
 
     @contextlib.contextmanager
     def starting_an_epoch(self) -> Iterator[None]:
         began, self._left_at, self._accounted = perf_counter(), None, 0.0
         if not self._epochs and self.arguments.workers:
-            self._startup += began - self._made_at
-            self._trace("start workers", self._made_at, began)
+            self._startup += began - self.made_at
+            self._trace("start workers", self.made_at, began)
+        if self._epochs:
+            self._notes = worth_keeping(self.notes())  # The workers now begin their lists afresh.
         self._epochs += 1
         waited = self._waited - self._waited_for_start
         yield
@@ -97,7 +127,7 @@ class Stopwatch:
         self._waited += ended - began
         self._accounted += ended - began
         if self.is_starting:
-            ready_at = max(timed.timing().ready_at or ended for timed in self._timed)
+            ready_at = max((it.timing().ready_at or ended for it in self._first), default=began)
             self._waited_for_start += max(min(ready_at, ended) - began, 0)
             self.is_starting = ready_at > began
 
@@ -130,18 +160,17 @@ class Stopwatch:
                         self.tracer(seen[0], name, start, seconds)
                     start += seconds
 
-    def tasks(self) -> list[float]:
-        """The seconds of the latest tasks, in the order of their starts."""
+    def tasks(self) -> list[tuple[float, float]]:
+        """The start and the seconds of the latest tasks, in order."""
         tasks = list(self._tasks)
         for timed, (_, seen) in self._timed.copy().items():
             tasks += timed.timing().tasks_since(seen)
-        return [sum(task[1:]) for task in sorted(tasks)]
+        return [(task[0], sum(task[1:])) for task in sorted(tasks)]
 
-    def slowest(self) -> dict[Any, float]:
-        slowest: dict[Any, float] = {}
-        for timed in self._timed.copy():
-            slowest = keep_slowest(slowest, read_slowest(timed.timing()))
-        return slowest
+    def notes(self) -> list[Note]:
+        return self._notes + [
+            it for timed in self._timed.copy() for it in read_notes(timed.timing())
+        ]
 
     def totals(self) -> Counter[str]:
         """Counts and seconds, which can be added to those of other iterators."""
@@ -158,8 +187,14 @@ class Stopwatch:
                 "waited_for_start": self._waited_for_start,
                 "cpu": self._cpu,
                 "cpu_wall": self._cpu_wall,
+                "deaths": self._deaths,
+                "timeouts": self._timeouts,
+                "lost": self._lost,
+                **self.threads.totals.copy(),
             }
         )
+        for successor, made_at in self._successors.copy().items():
+            totals["lost"] += (successor.timing().ready_at or made_at) - made_at
         timings = [timed.timing() for timed in self._timed.copy()]
         for timing in timings:
             totals.update({name: getattr(timing, name) for name in _TOTALS})
@@ -171,6 +206,5 @@ class Stopwatch:
             firsts = [timing.first_samples for timing in timings]
             usual = (totals["samples"] - sum(firsts)) / later
             if min(firsts) > 5 * usual:
-                opening = min(min(firsts) - usual, self._waited - self._waited_for_start)
-                totals.update(startup=opening, waited_for_start=opening)
+                totals["opening"] = min(min(firsts) - usual, self._waited - self._waited_for_start)
         return totals  # type: ignore[no-any-return]

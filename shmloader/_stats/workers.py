@@ -2,7 +2,6 @@
 
 import math
 
-from shmloader._os import cores
 from shmloader._stats.host import workers_that_fit
 from shmloader._stats.model import Model, cheapest
 
@@ -16,7 +15,7 @@ def next_count(model: Model) -> int:
     now = model.now
     slower = {name: getattr(now, name) * _MARGIN for name in ("cpu", "io", "collate")}
     gains = model.gains_by_workers(**slower)
-    if not cores.reports_waits():
+    if not model.host.reports_waits:
         # A wait for a core looks like I/O here, so each added worker would ask for another.
         gains = {count: it for count, it in gains.items() if count <= math.ceil(model.host.cores)}
     if model.host.free_bytes is None:

@@ -28,6 +28,7 @@ class SampleLoader:
         """`batched` is False for batch_size=None."""
         self.dataset, self.collate, self._batched = dataset, collate, batched
         self._many_at_once = batched and not is_stream and loads_many_at_once(dataset)
+        self.meter = new_meter(self._endpoint)
 
     def must_load_again(self) -> bool:
         return False

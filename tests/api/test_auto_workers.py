@@ -8,10 +8,14 @@ import warnings
 
 import pytest
 from support.data import Items
+from support.timings import recorded
 from torch.utils.data import ChainDataset, DataLoader
 
 from shmloader import make_loader
 from shmloader._os.linux import cores
+from shmloader._stats.host import Host
+from shmloader._stats.summary import model_of
+from shmloader._stats.workers import next_count
 
 CORES = len(os.sched_getaffinity(0))
 
@@ -20,35 +24,67 @@ def sleeping(index):
     return time.sleep(0.01) or index
 
 
-def counts(loader, epochs, step=0.0):
+def counts(loader, epochs):
     for _ in range(epochs):
-        assert [time.sleep(step) or int(batch) for batch in loader] == list(range(len(loader)))
+        # The step makes each epoch long enough to be judged.
+        assert [time.sleep(0.003) or int(batch) for batch in loader] == list(range(len(loader)))
         yield loader.num_workers
+
+
+def choose(monkeypatch, *choices):
+    """Gives the rank one core, and these counts to choose. Returns the models that they go by."""
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(CORES))
+    models = []
+    monkeypatch.setattr(
+        "shmloader._loader.auto_workers.next_count",
+        lambda model: models.append(model) or choices[len(models) - 1],
+    )
+    return models
+
+
+ONE_CORE = Host(cores=1, free_bytes=64 << 30)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize(
+    ("job", "host", "count"),
+    [
+        ({"workers": 1, "io": 0.01, "step": 0.002}, ONE_CORE, 8),
+        ({"workers": 16, "io": 0.01, "step": 0.05}, ONE_CORE, 1),
+        ({"workers": 8, "io": 0.01, "step": 0.002}, ONE_CORE, 8),
+        ({"workers": 1, "cpu": 0.01}, Host(cores=4, free_bytes=64 << 30), 4),
+        ({"workers": 1, "io": 0.01}, Host(cores=1, free_bytes=700 << 20), 4),
+        ({"workers": 1, "io": 0.01}, Host(2, 64 << 30, reports_waits=False), 2),
+    ],
+    ids=["past the cores for I/O", "down for a slow step", "stays", "cpu", "memory", "gVisor"],
+)
+def test_the_count_for_given_timings(job, host, count, persistent):
+    assert next_count(model_of(recorded(persistent=persistent, **job), host)) == count
 
 
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.needs("/proc")
-def test_it_goes_past_the_cores_for_io_and_comes_down_for_a_slow_step(persistent, monkeypatch):
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(CORES))  # One core for this rank.
-    loader = make_loader(Items(sleeping, 120), num_workers="auto", persistent_workers=persistent)
+def test_each_epoch_gets_the_count_that_the_last_one_alone_asks_for(persistent, monkeypatch):
+    models = choose(monkeypatch, CORES + 1, CORES + 1, 1)
+    loader = make_loader(Items(sleeping, 20), num_workers="auto", persistent_workers=persistent)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        first, second = counts(loader, 2)
-    assert (type(first), first) == (int, 1) and second > 2
-    loader.dataset.length = 20
-    assert list(counts(loader, 2, step=0.05))[-1] <= 2
-    assert len(multiprocessing.active_children()) == loader.num_workers * persistent
+        used = list(counts(loader, 4))
+    assert used == [1, CORES + 1, CORES + 1, 1] and type(used[0]) is int
+    assert [(model.now.workers, model.batches) for model in models] == [(n, 20) for n in used[:3]]
+    assert all(model.now.io > 0.005 and model.now.step >= 0.003 for model in models)
+    assert len(multiprocessing.active_children()) == persistent
 
 
 @pytest.mark.needs("/proc")
 def test_a_frameworks_copy_adjusts_too_and_a_count_that_the_program_sets_stays(monkeypatch):
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(CORES))
+    choose(monkeypatch, 3, 4, 5)
     made = pickle.loads(
-        pickle.dumps(make_loader(Items(sleeping, 60), 1, False, None, None, "Auto"))
+        pickle.dumps(make_loader(Items(sleeping, 20), 1, False, None, None, "Auto"))
     )
     context = made.multiprocessing_context
     copy = DataLoader(made.dataset, num_workers=made.num_workers, multiprocessing_context=context)
-    assert list(counts(copy, 2))[1] > 1
+    assert list(counts(copy, 2)) == [1, 3]
     copy.num_workers = 1
     assert list(counts(copy, 2)) == [1, 1]
 

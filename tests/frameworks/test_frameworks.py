@@ -105,6 +105,10 @@ def test_lightning_under_shmloader_run(run):
     assert {(0, 8), (1, 8)} <= set(reported_batches(output)), output
 
 
+def test_lightning_logs_the_scalars_of_a_window(run):
+    run("with_lightning_logging.py")
+
+
 def test_torchrun_with_distributed_data_parallel(run):
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2")
     address = ("--master-addr", "127.0.0.1", "--master-port", free_port())
@@ -124,6 +128,10 @@ def test_torchrun_when_one_rank_meets_bad_samples(run):
 
 def test_hugging_face_trainer(run):
     run("with_transformers.py")
+
+
+def test_advice_under_hugging_face_trainer(run):
+    run("with_transformers_advice.py")
 
 
 def test_accelerate(run):

@@ -16,6 +16,7 @@ import torch
 from support import hosts, procfs
 from support.data import Items, MiB, Patterns
 from support.fresh import run_fresh, wait_for
+from support.patience import FOR_EVER, without_fallbacks
 from support.pinning import pretend_accelerator
 
 from shmloader import RingContext, SegmentError, WorkerDiedError, _core, make_loader
@@ -41,54 +42,52 @@ DEATHS = {
 
 
 class Doomed(Patterns):
-    def __init__(self, die, context=multiprocessing):
+    def __init__(self, die):
         super().__init__(400)
-        self.die, self.died_at = die, context.RawValue("d")
+        self.die = die
 
     def __getitem__(self, index):
         if index == 13:
-            self.died_at.value = time.monotonic()
             self.die()
         return super().__getitem__(index)
 
 
 def death(loader):
-    """The message, and how long after the death it came."""
+    """The error's message."""
     batches, seen = iter(loader), []
     with pytest.raises(WorkerDiedError) as raised:
         for batch in batches:
             seen += loader.dataset.check(batch)
-    delay = time.monotonic() - loader.dataset.died_at.value
     assert seen == list(range(len(seen)))
     assert f"worker 1 (pid {batches._workers[1].pid})" in str(raised.value)
     assert "while loading sample indices [12, 13, 14, 15]" in str(raised.value)
     with pytest.raises(WorkerDiedError):
         next(batches)
-    return str(raised.value), delay
+    return str(raised.value)
 
 
 @pytest.mark.parametrize("driver", ["main", "pin thread", "thread"])
 @pytest.mark.parametrize("name", DEATHS)
-def test_each_death_is_named_within_a_second(name, driver, monkeypatch):
+def test_each_death_is_named_with_no_wait_for_torchs_poll(name, driver, monkeypatch):
+    without_fallbacks(monkeypatch.setattr)
     die, how, detail = DEATHS[name]
     if driver == "pin thread":
         pretend_accelerator(monkeypatch.setattr)
     loader = make_loader(Doomed(die), 4, num_workers=2, pin_memory=driver == "pin thread")
     if driver == "thread":
         with concurrent.futures.ThreadPoolExecutor() as pool:
-            message, delay = pool.submit(death, loader).result(60)
+            message = pool.submit(death, loader).result()
     else:
-        message, delay = death(loader)
+        message = death(loader)
     assert how in message
     assert detail in message
     assert "pytest_runtest" not in message or name == "sys.exit"
-    assert delay < 1
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_a_bare_context_under_each_start_method(method):
-    dataset = Doomed(read_null, multiprocessing.get_context(method))
-    message, _ = death(
+    dataset = Doomed(read_null)
+    message = death(
         torch.utils.data.DataLoader(
             dataset, 4, num_workers=2, multiprocessing_context=RingContext(method)
         )
@@ -170,24 +169,22 @@ def test_a_grandchild_that_holds_the_sentinel_hides_nothing():
 
     def fork_and_die():
         if os.fork() == 0:
-            release.wait(60)
+            release.wait(FOR_EVER)
         os._exit(1)
 
     try:
-        _, delay = death(make_loader(Doomed(fork_and_die), 4, num_workers=2))
+        assert "code 1" in death(make_loader(Doomed(fork_and_die), 4, num_workers=2))
     finally:
         release.set()
-    assert delay < 1
 
 
 @pytest.mark.skipif(not hasattr(torch.utils.data.DataLoader([]), "in_order"), reason="torch 2.6")
 def test_a_death_is_noticed_while_other_workers_keep_the_trainer_fed():
     dataset = Doomed(kill_self)
-    dataset.length = 10**9
-    with pytest.raises(WorkerDiedError):
+    dataset.length = 10**9  # The other worker never runs out.
+    with pytest.raises(WorkerDiedError, match="SIGKILL"):
         for _ in make_loader(dataset, 4, num_workers=2, in_order=False):
             time.sleep(0.005)
-    assert time.monotonic() - dataset.died_at.value < 1
 
 
 def test_the_error_waits_for_next_and_a_persistent_loader_then_starts_afresh():
@@ -216,14 +213,14 @@ def test_sigkill_says_whether_the_oom_counter_rose(after, verdict, tmp_path, mon
         (tmp_path / "memory.events").write_text(f"oom 9\noom_kill {after}\n")
         kill_self()
 
-    assert verdict in death(make_loader(Doomed(out_of_memory), 4, num_workers=2))[0]
+    assert verdict in death(make_loader(Doomed(out_of_memory), 4, num_workers=2))
 
 
 def death_with_sigchld_ignored():
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     faulthandler.enable()
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        return pool.submit(death, make_loader(Doomed(read_null), 4, num_workers=2)).result()[0]
+        return pool.submit(death, make_loader(Doomed(read_null), 4, num_workers=2)).result()
 
 
 def test_a_trainer_that_ignores_sigchld():

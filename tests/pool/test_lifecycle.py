@@ -15,6 +15,7 @@ import torch
 from support import hosts, procfs
 from support.data import Items, MiB, Patterns
 from support.fresh import Fresh, run_fresh, wait_for
+from support.patience import FOR_EVER, without_fallbacks
 from support.pinning import pretend_accelerator
 
 from shmloader import ShmLoaderError, WorkerDiedError, _core, make_loader
@@ -258,16 +259,6 @@ def test_workers_whose_exit_status_is_lost_leave_nothing():
     assert (after, children) == (before, 0)
 
 
-def seconds_to_drop(loader, phase):
-    batches = iter(loader)
-    workers = list(batches._workers)
-    wait_for(lambda: all(worker.handle.endpoint.status().phase is phase for worker in workers))
-    start = time.monotonic()
-    del batches
-    assert not any(procfs.running(worker.pid) for worker in workers)
-    return time.monotonic() - start
-
-
 def test_a_worker_that_outlasts_sigterm_is_killed_and_the_user_is_told(tmp_path, monkeypatch):
     def load(index):
         signal.signal(signal.SIGTERM, lambda *_: (tmp_path / "terminated").touch())
@@ -284,6 +275,7 @@ def test_a_worker_that_outlasts_sigterm_is_killed_and_the_user_is_told(tmp_path,
 
 
 def test_sigterm_ends_a_stuck_worker_although_the_trainer_has_a_handler(monkeypatch):
+    without_fallbacks(monkeypatch.setattr)
     monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1)
     previous = signal.signal(signal.SIGTERM, lambda *_: None)
     try:
@@ -296,16 +288,21 @@ def test_sigterm_ends_a_stuck_worker_although_the_trainer_has_a_handler(monkeypa
     assert worker.exitcode == 0
 
 
-def test_workers_that_wait_on_the_ring_leave_at_once():
-    loader = make_loader(Patterns(100, MiB), num_workers=4, ring_bytes="64KiB")
-    assert seconds_to_drop(loader, _core.Phase.SENDING) < 2
+def test_workers_that_wait_on_the_ring_leave_by_themselves(monkeypatch):
+    without_fallbacks(monkeypatch.setattr)
+    batches = iter(make_loader(Patterns(100, MiB), num_workers=4, ring_bytes="64KiB"))
+    workers, sending = list(batches._workers), _core.Phase.SENDING
+    wait_for(lambda: all(worker.handle.endpoint.status().phase is sending for worker in workers))
+    del batches
+    assert [worker.exitcode for worker in workers] == [0, 0, 0, 0]
 
 
 def never_returns(index):
-    time.sleep(1000)
+    time.sleep(FOR_EVER)
 
 
 def trainer_with_all_kinds_of_worker(method, pidfd, then):
+    without_fallbacks()
     if not pidfd:
         hosts.deny("pidfd_open", error=errno.ENOSYS)
     options = {"num_workers": 1, "multiprocessing_context": method}
@@ -347,7 +344,7 @@ def test_nothing_outlives_a_killed_trainer(method, pidfd, tmp_path):
     with Fresh(trainer_with_all_kinds_of_worker, method, pidfd, "wait", env=env) as trainer:
         workers = list(map(int, trainer.line("workers").split()))
         trainer.process.kill()
-        wait_for(lambda: not any(map(procfs.running, workers)), timeout=1)
+        wait_for(lambda: not any(map(procfs.running, workers)))
         wait_for(lambda: not group_members(trainer.process.pid))
     assert list(tmp_path.iterdir()) == []
 
@@ -355,7 +352,7 @@ def test_nothing_outlives_a_killed_trainer(method, pidfd, tmp_path):
 def test_a_trainer_that_ends_with_live_iterators_ends_quietly():
     with Fresh(trainer_with_all_kinds_of_worker, "fork", True, "exit") as trainer:
         trainer.line("workers")
-        trainer.result(timeout=4.5)
+        trainer.result()
         assert not group_members(trainer.process.pid)
         assert len(trainer.output.splitlines()) == 1
 
@@ -367,10 +364,11 @@ def loader_in_a_child_process():
         globals()["kept_until_exit"] = batches = iter(make_loader(range(99), None, num_workers=2))
         assert list(itertools.islice(batches, 3)) == [0, 1, 2]
 
+    without_fallbacks()
     signal.signal(signal.SIGTERM, lambda *_: None)
     process = multiprocessing.Process(target=rank)
     process.start()
-    process.join(4.5)
+    process.join()
     return process.exitcode
 
 

@@ -1,4 +1,4 @@
-"""stats(): its counts, its verdicts, and which loader it answers for."""
+"""stats(): its counts, its text, and which loader it answers for."""
 
 import dataclasses
 import json
@@ -113,16 +113,19 @@ def test_the_parts_add_up():
     loader, began = make_loader(Items(slow, 8), num_workers=2), time.monotonic()
     it = run_epochs(loader, 2, step_seconds=0.01)
     parts = it.step_seconds + it.batch_wait_seconds + it.sampler_seconds + it.startup_seconds
-    assert 0.4 <= parts <= time.monotonic() - began
+    assert 16 * 0.01 <= it.step_seconds < parts <= time.monotonic() - began
     parts = it.cpu_seconds + it.io_seconds + it.core_wait_seconds + it.collate_seconds
     assert 0.8 <= parts <= it.loading_seconds
 
 
 def test_time_between_epochs_is_not_taken_for_training():
-    loader = make_loader(Items(slow, 4), num_workers=1, persistent_workers=True)
-    run_epochs(loader)
-    time.sleep(0.5)
-    assert run_epochs(loader).step_seconds < 0.25
+    loader, in_epochs = make_loader(range(4), num_workers=1, persistent_workers=True), 0
+    for _ in range(2):
+        time.sleep(0.5)
+        began = time.monotonic()
+        list(loader)
+        in_epochs += time.monotonic() - began
+    assert 0 < stats(loader).step_seconds < in_epochs
 
 
 def test_loaders_that_share_a_context_count_their_own_batches():

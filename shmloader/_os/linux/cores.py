@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from shmloader._os.linux.cgroups import Cgroup, find_cgroups
+from shmloader._os.linux.procfs import read_text
 
 # With any of these, OpenMP binds the thread that loads it to one core. A child inherits that.
 _BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
@@ -34,6 +35,18 @@ def binding_variable() -> str:
 def reports_waits() -> bool:
     """Whether a thread can learn how long it has waited for a core. In gVisor it cannot."""
     return os.path.exists("/proc/thread-self/schedstat")
+
+
+def thread_times(pid: int) -> dict[int, tuple[float, float]]:
+    """For each thread but ours, the seconds that it has run, and that it has waited for a core."""
+    times = {}
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(tasks := f"/proc/{pid}/task"):
+            if not read_text(f"{tasks}/{thread}/comm").startswith("shmloader_") and (
+                fields := read_text(f"{tasks}/{thread}/schedstat").split()
+            ):
+                times[int(thread)] = int(fields[0]) / 1e9, int(fields[1]) / 1e9
+    return times
 
 
 def usable(ranks: int, root: Path = Path("/")) -> float:

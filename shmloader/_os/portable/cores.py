@@ -15,5 +15,9 @@ def reports_waits() -> bool:
     return False
 
 
+def thread_times(pid: int) -> dict[int, tuple[float, float]]:
+    return {}
+
+
 def usable(ranks: int) -> float:
     return len(affinity(0)) / ranks
