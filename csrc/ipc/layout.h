@@ -55,7 +55,7 @@ static_assert(std::atomic<SampleMark>::is_always_lock_free);
 // The worker writes this, and the trainer reads it for diagnostics. No batch depends on it.
 struct Status {
   std::atomic<std::uint32_t> phase;
-  std::atomic<std::uint32_t> interrupts;  // How many SIGINTs the worker has survived.
+  std::atomic<std::uint32_t> interrupts;      // How many SIGINTs the worker has survived.
   std::atomic<std::uint32_t> handled_signal;  // The last for which the program's handler ran.
   std::atomic<std::uint64_t> tasks_taken;
   std::atomic<std::uint64_t> results_posted;

@@ -90,7 +90,7 @@ class Driver(PlainDriver):
         self._script_check = ScriptCheck()
         self._recovery = self._new_recovery(all_counters) if options.replaces_workers else None
         self._results = ResultQueue(pool, shape, self._recovery, supervised=True)
-        self._result_queue, result_queue.role = result_queue, self._results
+        result_queue.role = self._results
         self._supervisor: Supervisor | None = None  # Made once the workers have started.
         self._is_between_epochs = False
         self._last_result_id = 0
@@ -198,7 +198,6 @@ class Driver(PlainDriver):
     def _supervise_new_workers(self) -> Supervisor:
         iterator, dataset = self._iterator, self._dataset
         iterator.mute_sigchld()
-        self._result_queue.add_worker = None  # The pin thread must not keep us alive.
         source: Any = self._results
         if isinstance(pinned := iterator.results(), queue.Queue):
             source = PinnedResults(pinned)

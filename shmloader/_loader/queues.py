@@ -7,9 +7,8 @@ import itertools
 import queue
 import signal
 import traceback
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from shmloader import _core
 from shmloader._codec.tasks import send_task
@@ -25,6 +24,12 @@ from shmloader._start.worker_handle import WorkerHandle
 _serials = itertools.count()
 
 
+class AddsWorkers(Protocol):
+    pool: WorkerPool
+
+    def add_worker(self, call: Any) -> tuple[RingProcess, TaskQueue]: ...
+
+
 class _TrainerOnly:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a ring queue or event reaches a worker only as an argument of its Process")
@@ -36,8 +41,7 @@ class RingQueue(_TrainerOnly):
     def __init__(self) -> None:
         self.serial = next(_serials)
         self.role: TaskQueue | ResultQueue | None = None
-        # While the iterator makes its workers, the result queue holds what adds each of them.
-        self.add_worker: Callable[[Any], tuple[RingProcess, TaskQueue]] | None = None
+        self.owner: AddsWorkers | None = None  # Only the result queue has one.
 
     def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
         if self.role is None:

@@ -1,6 +1,7 @@
 """Turns an iterator's request for a process into a worker on the ring."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -51,23 +52,24 @@ def worker_process(
         )
     # The result queue serves all the workers, so a loader makes it first.
     (results, tasks), [done] = queues, events
-    if results.add_worker is None:
+    if results.owner is None:
         shape, found = MessageShape.of(loop, args, kwargs), under_construction()
         options = options_for(options, shape, iterator_is_known=bool(found))
-        owner: Driver | _Unsupervised
         if found:
             iterator = LoaderIterator(*found)
-            owner = Driver(iterator, shape, results, options, counters, chooses_workers)
+            driver = Driver(iterator, shape, results, options, counters, chooses_workers)
+            # The iterator owns its driver, which the pin thread must not keep alive.
+            results.owner, done.pool = weakref.proxy(driver), driver.pool
         else:
-            owner = _Unsupervised(shape, results, options, counters)
-        results.add_worker, done.pool = owner.add_worker, owner.pool
+            results.owner = _Unsupervised(shape, results, options, counters)
+            done.pool = results.owner.pool
     stand_ins = dict(zip(map(id, (tasks, results, done)), Placeholder, strict=True))
     call = (
         loop,
         [stand_ins.get(id(value), value) for value in args],
         {name: stand_ins.get(id(value), value) for name, value in kwargs.items()},
     )
-    process, tasks.role = results.add_worker(call)
+    process, tasks.role = results.owner.add_worker(call)
     return process
 
 

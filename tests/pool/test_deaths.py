@@ -235,7 +235,7 @@ def test_a_scribbled_segment_is_an_error(pin, monkeypatch):
     batches = iter(make_loader(Items(lambda _: release.wait(60), 1), num_workers=1, pin_memory=pin))
     [header] = [at for at, end in set(procfs.segment_mappings()) - before if end - at == 384 << 10]
     ctypes.memset(header + 512, 0xEE, 8)  # The result ring's write cursor.
-    batches._worker_result_queue.adapter.pool.inbox.interrupt()
+    batches._shmloader_driver.pool.inbox.interrupt()
     with pytest.raises(SegmentError, match="corrupt"):
         next(batches)
     release.set()

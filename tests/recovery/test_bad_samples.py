@@ -68,7 +68,7 @@ def test_a_bad_sample_is_replaced_and_logged_in_each_epoch(
     assert {sample.index for sample in bad} == {5, 11}
     assert all(CAUSES[fault] in sample.cause for sample in bad)
     assert re.findall(r"index 5 is bad, and index (\d) stands in", caplog.text) == ["6", "4"]
-    assert "2 bad samples: 5, 11" in str(stats(loader))
+    assert "2 bad samples, 4 times in all: 5, 11" in str(stats(loader))
 
 
 @pytest.mark.parametrize("kind", [Items, AtOnce])

@@ -153,7 +153,8 @@ class Watched(Random):
         return vars(self)
 
     def __del__(self):
-        SEEN.append("finalised")
+        if LIVE and self.faults is LIVE[0].faults:
+            SEEN.append("finalised")
 
 
 SEEN, LIVE = [], []
