@@ -8,7 +8,7 @@ from shmloader._attributes import attributes
 
 
 class _Husk:
-    """What a stand-in becomes, so that its class's `__del__` closes nothing of the trainer's."""
+    pass
 
 
 class Earlier:
@@ -36,5 +36,13 @@ class Earlier:
             vars(stand_in).update(self._values)
             return stand_in.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         finally:
-            with contextlib.suppress(TypeError):
-                object.__setattr__(stand_in, "__class__", _Husk)
+            _disarm(stand_in)
+
+
+def _disarm(stand_in: Any) -> None:
+    """Its class's `__del__` must close nothing of the trainer's, so give it a class without one."""
+    for cls in (*type(stand_in).__mro__, _Husk):
+        with contextlib.suppress(TypeError):  # Only a class with the same layout will do.
+            if not hasattr(cls, "__del__"):
+                object.__setattr__(stand_in, "__class__", cls)
+                return

@@ -122,7 +122,7 @@ def test_torchrun_when_one_rank_meets_bad_samples(run):
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2")
     address = ("--master-addr", "127.0.0.1", "--master-port", free_port())
     output = run("with_a_bad_sample.py", launcher=(*RUN, *options, *torchrun, *address), ranks=2)
-    assert output.count("is bad and will be replaced") == 2, output
+    assert output.count("is bad, and index") == 2, output
     assert output.count("2 bad samples: 5, 11") == 1, output
 
 
