@@ -14,6 +14,7 @@ if _os_module.path.isfile(f"{__path__[0]}/../csrc/python/module.cpp"):
 __all__ = [
     "RingContext",
     "RingLoader",
+    "SeededLoader",
     "SegmentError",
     "SerializationError",
     "SharedList",
@@ -31,6 +32,7 @@ __all__ = [
 _LAZY = {
     "RingContext": "_api.context",
     "RingLoader": "_api.ring_loader",
+    "SeededLoader": "_api.seeded_loader",
     "SharedList": "_shared.shared_list",
     "Stats": "_stats",
     "empty": "_codec.empty",
@@ -45,6 +47,7 @@ if _typing.TYPE_CHECKING:
     from shmloader._api.install import install, uninstall
     from shmloader._api.loader import make_loader
     from shmloader._api.ring_loader import RingLoader
+    from shmloader._api.seeded_loader import SeededLoader
     from shmloader._api.stats import stats
     from shmloader._codec.empty import empty
     from shmloader._shared.shared_list import SharedList

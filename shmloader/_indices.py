@@ -1,11 +1,13 @@
 """Sample indices, which a sampler may give as any kind of object."""
 
+import contextlib
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from shmloader._attributes import attributes
+from shmloader._attributes import attributes, reachable
 
 _MOST_SHOWN = 512
 _KEY_DEPTH, _SHOWN_DEPTH = 8, 2
@@ -20,6 +22,20 @@ class FirstIndices(tuple[Any, ...]):
 def list_of(indices: Any, batched: bool) -> list[Any]:
     """The index of each sample of a task. With batch_size=None, a task is one index."""
     return list(indices) if batched else [indices]
+
+
+def snapshot(indices: Any) -> Any:
+    """A sampler may change what it has yielded."""
+    if type(indices) in _SCALARS:
+        return indices
+    if type(indices) is list and {*map(type, indices)} <= _SCALARS:
+        return indices.copy()
+    # deepcopy would copy all of the tensor that a tensor views.
+    with contextlib.suppress(Exception):  # Sending it then fails too, with a better error.
+        parts = reachable(indices).values()
+        tensors = {id(it): it.clone() for it in parts if hasattr(it, "untyped_storage")}
+        return copy.deepcopy(indices, tensors)
+    return indices
 
 
 def index_key(index: Any) -> Any:

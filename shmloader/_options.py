@@ -12,6 +12,12 @@ def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
+def whole_seed(seed: Any) -> int:
+    if not (_is_number(seed) and seed % 1 == 0):
+        raise ValueError(f"seed must be a whole number, such as 0, but got {seed!r}")
+    return int(seed)
+
+
 @dataclass(frozen=True)
 class Options:
     """Each field is the argument of RingContext that has its name. A bad value is a ValueError."""
@@ -23,6 +29,7 @@ class Options:
     max_bad_samples: int = 0
     sample_timeout: float | None = None
     device: str | None = None  # RingContext checks it, as that takes torch.
+    seed: int | None = None
 
     @property
     def replaces_workers(self) -> bool:
@@ -31,7 +38,7 @@ class Options:
     @property
     def watches_samples(self) -> bool:
         """Whether an option needs to know which sample each worker is at."""
-        return self.replaces_workers or self.sample_timeout is not None
+        return self.replaces_workers or self.sample_timeout is not None or self.seed is not None
 
     def __post_init__(self) -> None:
         method, methods = self.start_method, multiprocessing.get_all_start_methods()
@@ -53,5 +60,7 @@ class Options:
             if not (_is_number(count) and count >= 0 and count % 1 == 0):
                 raise ValueError(f"{name} must be a whole number of 0 or more, but got {count!r}")
             object.__setattr__(self, name, int(count))
+        if self.seed is not None:
+            object.__setattr__(self, "seed", whole_seed(self.seed))
         if self.ring_bytes is not None:
             object.__setattr__(self, "ring_bytes", parse_size(self.ring_bytes, "ring_bytes"))

@@ -13,8 +13,10 @@ from shmloader._api.stored import migrate_loaders
 from shmloader._compat import mp
 from shmloader._compat.driven import under_construction
 from shmloader._device.runtime import parse_device
+from shmloader._loader.loader_state import LoaderState
 from shmloader._loader.off_ring import OffRingDriver
 from shmloader._options import Options
+from shmloader._seeding.progress import Progress
 from shmloader._switches import check_switches
 
 if fallback.IS_IMPORTED:
@@ -42,11 +44,13 @@ class RingContext(BaseContext):
         max_bad_samples: How many samples that raise, crash or time out may be replaced by others.
         sample_timeout: Kill a worker that spends more seconds than this on one sample.
         device: Deliver each batch on this device. "cuda" is the current one at the first batch.
+        seed: Give each sample random draws that do not depend on which worker loads it.
     """
 
     __module__ = "shmloader"
     _chooses_workers = False  # Whether its loader was given num_workers="auto".
-    _is_stock = False  # Whether its loader was given transport="stock", and a device.
+    _is_stock = False  # Whether its loader was given transport="stock", and a device or a seed.
+    _progress: Progress | None = None  # That of the SeededLoader for which it was made.
 
     def __init__(
         self,
@@ -58,6 +62,7 @@ class RingContext(BaseContext):
         max_bad_samples: int = 0,
         sample_timeout: float | None = None,
         device: torch.device | str | int | None = None,
+        seed: int | None = None,
     ) -> None:
         check_switches()
         self._options = Options(
@@ -68,12 +73,15 @@ class RingContext(BaseContext):
             max_bad_samples,
             sample_timeout,
             None if device is None else parse_device(device),
+            seed,
         )
         self._counters = _new_counters()
 
     def __repr__(self) -> str:
         (_, method), *others = vars(self._options).items()
-        others[2:] = [(name, value) for name, value in others[2:] if value]
+        others[2:] = [
+            (name, value) for name, value in others[2:] if value != getattr(Options, name)
+        ]
         return f"RingContext({method!r}, {', '.join(f'{name}={v!r}' for name, v in others)})"
 
     # Checkpoints hold this state, and every later release must load it. An option is stored under
@@ -82,6 +90,7 @@ class RingContext(BaseContext):
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self) | {f"_{name}": value for name, value in vars(self._options).items()}
         del state["_options"], state["_counters"]
+        state.pop("_progress", None)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -113,9 +122,13 @@ class RingContext(BaseContext):
 
     def Event(self) -> Any:
         # An iterator makes one event, just before it makes its workers.
-        if self._is_off():
-            if self._options.device and (found := under_construction()):
-                OffRingDriver(found[0], self._options.device)
+        options, is_off = self._options, self._is_off()
+        found = under_construction() if options.device or options.seed is not None else None
+        if found and self._progress and self._progress is not LoaderState.of(found[1]).progress:
+            self._progress.note_copy()
+        if is_off:
+            if found:
+                OffRingDriver(*found, options)
             return self.get_context().Event()
         if self._chooses_workers:
             choose_worker_count(self._counters)

@@ -16,6 +16,7 @@ def install(
     max_bad_samples: int = 0,
     sample_timeout: float | None = None,
     device: torch.device | str | int | None = None,
+    seed: int | None = None,
 ) -> None:
     """From now on, every DataLoader in this process starts its workers on the ring.
 
@@ -30,6 +31,7 @@ def install(
         max_bad_samples=max_bad_samples,
         sample_timeout=sample_timeout,
         device=device,
+        seed=seed,
     )._options
     fallback.must_use_stock(options)  # For its warning or its error, which should come now.
     patches.apply(options)

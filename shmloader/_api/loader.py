@@ -13,6 +13,7 @@ from typing_extensions import Unpack
 from shmloader._api.context import RingContext
 from shmloader._api.fallback import must_use_stock
 from shmloader._api.ring_loader import IGNORES_INSTALL, RingLoader
+from shmloader._api.seeded_loader import SeededLoader
 from shmloader._errors import warn
 from shmloader._options import Options
 from shmloader._stats.host import Host, first_count
@@ -36,8 +37,9 @@ def _make_loader(dataset: Any, *args: Any, transport: str = "ring", **kwargs: An
     if transport not in ("ring", "stock"):
         raise ValueError(f"transport must be 'ring' or 'stock', but got {transport!r}")
     chosen = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}
-    if chosen.get("ring_bytes", 0) is None:
-        del chosen["ring_bytes"]  # None leaves the size to a RingContext that was given.
+    for name in ("ring_bytes", "seed"):
+        if chosen.get(name, 0) is None:
+            del chosen[name]  # None leaves it to a RingContext that was given.
     ring = RingContext(**chosen)  # With either transport, a bad setting fails here.
 
     workers = args[_WORKERS_AT] if len(args) > _WORKERS_AT else kwargs.get("num_workers")
@@ -49,21 +51,26 @@ def _make_loader(dataset: Any, *args: Any, transport: str = "ring", **kwargs: An
             kwargs["num_workers"] = count
 
     given = args[_CONTEXT_AT] if len(args) > _CONTEXT_AT else kwargs.get("multiprocessing_context")
-    settings = given if isinstance(given, RingContext) and "device" not in chosen else ring
-    if transport == "stock" and not settings._options.device:
-        loader: Any = DataLoader(dataset, *args, **kwargs)
-    else:
+    options = replace(
+        given._options if isinstance(given, RingContext) else ring._options,
+        **{name: getattr(ring._options, name) for name in chosen},
+    )
+    if options.seed is not None:
+        loader: Any = SeededLoader(dataset, *args, seed=options.seed, **kwargs)
+    elif transport == "ring" or options.device:
         loader = RingLoader(dataset, *args, **kwargs)
+    else:
+        loader = DataLoader(dataset, *args, **kwargs)
     if ring._options.max_bad_samples:
         if isinstance(dataset, IterableDataset):
             raise ValueError("max_bad_samples needs a map-style dataset: a stream has no indices")
         if transport == "stock" or not loader.num_workers:
             warn("max_bad_samples has no effect while a loader has no workers on the ring.")
     if transport == "stock":
-        return _on_stock(loader, settings._options.device)
+        return _on_stock(loader, options)
     if given is not None:
         own = loader._shmloader_keep_ring  # It is the given one, or has the given start method.
-        is_as_given = not (chosen or is_auto or own._chooses_workers)
+        is_as_given = not (chosen or is_auto or own._chooses_workers or own._progress)
         method = own.get_start_method() if own is given else own._options.start_method
         ring = (
             own
@@ -77,10 +84,10 @@ def _make_loader(dataset: Any, *args: Any, transport: str = "ring", **kwargs: An
     return loader
 
 
-def _on_stock(loader: Any, device: str | None) -> Any:
+def _on_stock(loader: Any, options: Options) -> Any:
     given = loader.multiprocessing_context
-    if device:
-        loader._keep_stock_with(device, given)
+    if isinstance(loader, RingLoader):
+        loader._keep_stock_with(options, given)
         return loader
     vars(loader)[IGNORES_INSTALL] = True
     if isinstance(given, RingContext):
@@ -132,6 +139,7 @@ def make_loader(
     max_bad_samples: int = 0,
     sample_timeout: float | None = None,
     device: torch.device | str | int | None = None,
+    seed: int | None = None,
     **more: Unpack[_NotInEveryTorch],
 ) -> DataLoader[T]:
     """A `RingLoader`: a DataLoader whose workers send their batches through the ring.
@@ -139,6 +147,7 @@ def make_loader(
     Takes every argument of DataLoader. Its `multiprocessing_context` picks the start method.
     `transport` is "ring", or "stock" for a plain DataLoader. The arguments after it are
     as for `RingContext`. `num_workers="auto"` picks a count, and adjusts it between epochs. Random
-    draws in the workers depend on that count.
+    draws in the workers depend on that count, unless there is a `seed`. With one, you get a
+    `SeededLoader`.
     """
     raise NotImplementedError  # Never runs: `_make_loader` is the body.

@@ -1,7 +1,7 @@
 """Every change that shmloader makes to another library in the trainer. Only `install` makes them.
 
 - `DataLoader.multiprocessing_context` gives a RingContext in place of a standard one.
-- `DataLoader.__iter__` times a loader that has no workers, and moves its batches to the device.
+- `DataLoader.__iter__` times a loader that has no workers, seeds it, and moves its batches.
 - The iterator's `__init__` lends a context to an object that only looks like a DataLoader.
 
 If other code has since wrapped one of these, `undo` leaves it in place, where it does nothing.
@@ -21,6 +21,7 @@ from shmloader._api import fallback
 from shmloader._api.context import RingContext
 from shmloader._api.ring_loader import IGNORES_INSTALL, iterate
 from shmloader._options import Options
+from shmloader._seeding.fetcher import is_loading
 
 if fallback.IS_IMPORTED:
     from shmloader._compat.iterator import WorkersIterator
@@ -66,7 +67,8 @@ def _options_for(loader: Any) -> Options | None:
     if _installed is None or getattr(loader, IGNORES_INSTALL, False):
         return None
     # A loader that a dataset runs is a part of loading, and a forked worker cannot use CUDA.
-    return _installed if get_worker_info() is None else replace(_installed, device=None)
+    is_nested = get_worker_info() is not None or is_loading.get()
+    return replace(_installed, device=None, seed=None) if is_nested else _installed
 
 
 def context_for(loader: Any, own: Any) -> Any:
@@ -95,7 +97,7 @@ def _driving(usual: Any) -> Any:
             return usual(loader)
         if isinstance(context := loader.multiprocessing_context, RingContext):
             options = context._options
-        return iterate(loader, functools.partial(usual, loader), options.device, is_timed=True)
+        return iterate(loader, functools.partial(usual, loader), options, is_timed=True)
 
     return __iter__
 

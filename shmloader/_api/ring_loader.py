@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing.context import BaseContext
 from typing import Any, TypeVar
 
@@ -11,7 +12,9 @@ from shmloader._api import fallback
 from shmloader._api.context import RingContext
 from shmloader._compat import mp
 from shmloader._compat.driven import driver_of
+from shmloader._errors import warn
 from shmloader._loader.off_ring import OffRingDriver
+from shmloader._options import Options
 
 if fallback.IS_IMPORTED:
     from shmloader._compat.iterator import fetcher_of
@@ -47,8 +50,8 @@ class RingLoader(DataLoader[T]):
         self._shmloader_keep_ring = context
         self.multiprocessing_context = context
 
-    def _keep_stock_with(self, device: str, given: BaseContext | None) -> None:
-        context = RingContext(start_method_of(given), device=device)
+    def _keep_stock_with(self, options: Options, given: BaseContext | None) -> None:
+        context = RingContext(start_method_of(given), device=options.device, seed=options.seed)
         context._is_stock = True
         self._keep(context)
 
@@ -81,7 +84,7 @@ class RingLoader(DataLoader[T]):
         ring = self.multiprocessing_context or self._shmloader_keep_ring
         ring = ring if isinstance(ring, RingContext) else self._shmloader_keep_ring
         counters = None if ring._is_stock else ring._counters
-        return iterate(self, super().__iter__, ring._options.device, not ring._is_stock, counters)
+        return iterate(self, super().__iter__, ring._options, not ring._is_stock, counters)
 
 
 def start_method_of(context: Any) -> str | None:
@@ -93,13 +96,13 @@ def start_method_of(context: Any) -> str | None:
 
 
 def iterate(
-    loader: Any, usual: Callable[[], Any], device: str | None, is_timed: bool, counters: Any = None
+    loader: Any, usual: Callable[[], Any], options: Options, is_timed: bool, counters: Any = None
 ) -> Any:
     """`usual()`, with a driver for an iterator that no RingContext has given one."""
     # Not by assignment, which Lightning would record and repeat on its copy.
     state, pins = vars(loader), loader.pin_memory
     try:
-        state["pin_memory"] = pins and not device
+        state["pin_memory"] = pins and not options.device
         iterator = usual()
     finally:
         state["pin_memory"] = pins
@@ -107,7 +110,11 @@ def iterate(
         return iterator
     is_timed = is_timed and not fallback.is_on_stock() and get_worker_info() is None
     if is_timed and fetcher_of(iterator):
-        InProcessDriver(iterator, loader, counters, device)
-    elif device:
-        OffRingDriver(iterator, device)
+        InProcessDriver(iterator, loader, counters, options)
+        return iterator
+    if options.seed is not None and loader.num_workers:
+        warn("seed has no effect on a loader with a multiprocessing_context of its own kind.")
+        options = replace(options, seed=None)
+    if options.device or options.seed is not None:
+        OffRingDriver(iterator, loader, options)
     return iterator

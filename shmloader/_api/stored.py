@@ -25,4 +25,4 @@ class _AwaitingState(DataLoader[Any]):
         loader: Any = self
         loader.__class__ = sys.modules["shmloader"].RingLoader if is_marked else DataLoader
         if context := vars(self).pop("_shmloader_device_of", None):
-            loader._keep_stock_with(context._options.device, self.multiprocessing_context)
+            loader._keep_stock_with(context._options, self.multiprocessing_context)

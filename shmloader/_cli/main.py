@@ -30,6 +30,12 @@ def _counts(text: str) -> list[int]:
     return [_count(part) for part in text.split(",")]
 
 
+def _seed(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        return int(text)
+    raise argparse.ArgumentTypeError(f"expected a whole number, not {text!r}")
+
+
 def _seconds(text: str) -> float:
     with contextlib.suppress(ValueError):
         if (seconds := float(text.strip().removesuffix("s"))) > 0:
@@ -89,6 +95,7 @@ def _parser() -> argparse.ArgumentParser:
         help="dead workers to replace in an epoch",
     )
     add("--max-bad-samples", type=_count, default=0, metavar="N", help="bad samples to replace")
+    add("--seed", type=_seed, metavar="N", help="give each sample its own fixed random draws")
     add(
         "--sample-timeout",
         type=_seconds,

@@ -11,7 +11,7 @@ from shmloader._os import commands
 
 # in_child.py reads this variable, in every Python process below this one.
 SETTINGS = "_SHMLOADER_RUN"
-_OPTIONS = ("ring_bytes", "max_restarts", "max_bad_samples", "sample_timeout")
+_OPTIONS = ("ring_bytes", "max_restarts", "max_bad_samples", "sample_timeout", "seed")
 
 
 def main(options: argparse.Namespace) -> int:

@@ -95,7 +95,9 @@ def variant(
         return loader
     loader.timeout = loader.timeout or _TIMEOUT_SECONDS
     loader.prefetch_factor = loader.prefetch_factor or 2
-    if transport == "stock":
+    if transport == "stock" and isinstance(loader, shmloader.SeededLoader):
+        loader._keep_stock_with(loader._shmloader_keep_ring._options, given)
+    elif transport == "stock":
         loader.multiprocessing_context = method
     elif isinstance(given, shmloader.RingContext):
         # It may have come from install(). A new one keeps the number of workers fixed.

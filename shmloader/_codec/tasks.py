@@ -15,6 +15,6 @@ def send_task(endpoint: _core.TrainerEndpoint, item: Any) -> None:
     try:
         encoder = encode(item)
     except Exception as error:
-        indices = item[1] if type(item) is tuple and len(item) == 2 else item
+        indices = item[1] if type(item) is tuple and len(item) >= 2 else item
         raise unsendable("indices", indices, error) from error
     endpoint.send(encoder)

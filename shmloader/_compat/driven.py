@@ -52,6 +52,34 @@ class IteratorRef:
         """Call this before the iterator has started its workers."""
         vars(self._iterator())["_pin_memory"] = False
 
+    def is_stream(self) -> bool:
+        return bool(vars(self._iterator())["_dataset_kind"] == dataloader._DatasetKind.Iterable)
+
+    def last_in_order(self) -> int:
+        """The task whose batch `next_batch` has just returned, if batches come in order."""
+        iterator: Any = self._iterator()
+        return iterator._rcvd_idx - 1  # type: ignore[no-any-return]
+
+    def wrap_fetcher(self, wrap: Callable[[Any], Any]) -> None:
+        """For an iterator with no workers."""
+        state = vars(self._iterator())
+        state["_dataset_fetcher"] = wrap(state["_dataset_fetcher"])
+
+    def wrap_worker_init(self, wrapper: Callable[[Any, int], None]) -> None:
+        """Workers will call `wrapper(worker_init_fn, worker)`. Call this before they are made."""
+        state = vars(self._iterator())
+        state["_worker_init_fn"] = functools.partial(wrapper, state["_worker_init_fn"])
+
+
+class HasOwnOrder:
+    """For a loader whose iterators are to get `_order()` in place of its sampler."""
+
+    _order: Callable[[], Any]
+
+    @property
+    def _index_sampler(self) -> Any:
+        return self._order()
+
 
 class PlainDriver:
     """Does what the iterator would have done. A subclass does more."""

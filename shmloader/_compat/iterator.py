@@ -115,11 +115,6 @@ class LoaderIterator(IteratorRef):
     def replace_worker(self, worker: int, process: object) -> None:
         vars(self._iterator())["_workers"][worker] = process
 
-    def last_in_order(self) -> int:
-        """The task whose batch `next_batch` has just returned, if batches come in order."""
-        iterator: Any = self._iterator()
-        return iterator._rcvd_idx - 1  # type: ignore[no-any-return]
-
     def end(self) -> None:
         """Do what collecting the iterator would do, while something still refers to it."""
         iterator: Any = self._iterator()
@@ -172,10 +167,6 @@ def allow_any_worker_count(loader: Any) -> None:
 def fetcher_of(iterator: Any) -> Any:
     """None unless this is torch's iterator for no workers."""
     return vars(iterator).get("_dataset_fetcher") if type(iterator) is InProcessIterator else None
-
-
-def replace_fetcher(iterator: Any, fetcher: object) -> None:
-    iterator._dataset_fetcher = fetcher
 
 
 def kept_iterator(loader: Any) -> Any:

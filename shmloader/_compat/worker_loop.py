@@ -124,3 +124,14 @@ def on_new_fetcher(adopt: Callable[[Any, bool], None]) -> None:
         return fetcher
 
     _DatasetKind.create_fetcher = staticmethod(create_fetcher)
+
+
+def wrap_fetchers(dataset: Any, wrap: Callable[[Any], Any]) -> None:
+    """In a stock worker, have the loop use `wrap(fetcher)` for each fetcher of `dataset`."""
+    original = _DatasetKind.create_fetcher
+
+    def create_fetcher(*args: Any, **kwargs: Any) -> Any:
+        fetcher = original(*args, **kwargs)
+        return wrap(fetcher) if fetcher.dataset is dataset else fetcher
+
+    _DatasetKind.create_fetcher = staticmethod(create_fetcher)

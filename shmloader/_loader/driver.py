@@ -24,6 +24,7 @@ from shmloader._loader.interrupts import InterruptWatch
 from shmloader._loader.loader_state import LoaderState
 from shmloader._loader.pinning import PinnedResults
 from shmloader._loader.queues import ResultQueue, RingQueue, TaskQueue
+from shmloader._loader.seeding import begin_seeded_epoch
 from shmloader._loader.tasks import TaskTable
 from shmloader._options import Options
 from shmloader._pool.diagnostics import TaskReader
@@ -32,6 +33,7 @@ from shmloader._pool.supervisor import Supervisor
 from shmloader._recovery.log import RecoveryLog
 from shmloader._recovery.policy import Recovery
 from shmloader._recovery.successors import Successors
+from shmloader._seeding.progress import Epoch
 from shmloader._start.methods import gains_from_template
 from shmloader._start.process import RingProcess
 from shmloader._start.script_check import ScriptCheck
@@ -93,7 +95,8 @@ class Driver(PlainDriver):
         result_queue.role = self._results
         self._supervisor: Supervisor | None = None  # Made once the workers have started.
         self._is_between_epochs = False
-        self._last_result_id = 0
+        self._last_result_id = self._delivered_id = 0
+        self._epoch: Epoch | None = None  # Only with a seed.
 
         self._interrupts = InterruptWatch(iterator, pool.processes, self.end)
         iterator.when_gone(_shut_down, pool, self._mover)
@@ -118,8 +121,12 @@ class Driver(PlainDriver):
     def next(self) -> Any:
         if self._mover:
             # The stopwatch takes the mover's time for the step's: it mostly waits for the device.
-            return self._mover.next_batch(self._next_on_host, self._upcoming_batches)
-        return self._next_on_host()
+            batch = self._mover.next_batch(self._next_on_host, self._upcoming_batches)
+        else:
+            batch = self._next_on_host()
+        if self._epoch:
+            self._epoch.deliver(self._delivered_id)
+        return batch
 
     def _next_on_host(self) -> Any:
         self._stopwatch.enter_next()
@@ -135,8 +142,8 @@ class Driver(PlainDriver):
         finally:
             self._interrupts.is_in_next = False
         in_order = self._arguments.in_order
-        task_id = self._iterator.last_in_order() if in_order else self._last_result_id
-        if (task := self._tasks.deliver(task_id)) and self._recovery:
+        self._delivered_id = self._iterator.last_in_order() if in_order else self._last_result_id
+        if (task := self._tasks.deliver(self._delivered_id)) and self._recovery:
             self._recovery.deliver(task)
         self._stopwatch.leave_next()
         return batch
@@ -156,7 +163,11 @@ class Driver(PlainDriver):
     def next_indices(self) -> Any:
         began = perf_counter()
         try:
-            return self._iterator.next_indices()
+            if not self._epoch:
+                return self._iterator.next_indices()
+            indices = self._epoch.next_indices(self._iterator.next_indices)
+            self._tasks.next_keys = tuple(self._epoch.keys)
+            return indices
         except StopIteration:
             if not self._arguments.persistent:
                 self.pool.inbox.note_last_task()
@@ -179,17 +190,21 @@ class Driver(PlainDriver):
         if self._supervisor is None:
             self._supervisor = self._supervise_new_workers()
         elif self._needs_other_workers():
+            self._epoch = None
             self._iterator.construct_again()
             return
         else:
             self._end_last_epoch(self._supervisor)
         self._is_between_epochs = True
+        if self._options.seed is not None:
+            self._epoch = None
+            self._epoch = begin_seeded_epoch(self._iterator.loader, self._options.seed)
         if self._recovery:
             self._recovery.before_epoch()
         with self._stopwatch.starting_an_epoch():
             self._iterator.reset(*args, **kwargs)
         if self._recovery:
-            self._recovery.begin_epoch()
+            self._recovery.begin_epoch(self._epoch.spares if self._epoch else None)
         self._is_between_epochs = False
         self._supervisor.begin_epoch()
         self.pool.begin_epoch()

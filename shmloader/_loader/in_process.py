@@ -6,8 +6,10 @@ from typing import Any
 
 from shmloader import _core
 from shmloader._compat import worker_loop
-from shmloader._compat.iterator import LoaderArguments, fetcher_of, replace_fetcher
+from shmloader._compat.driven import IteratorRef
+from shmloader._compat.iterator import LoaderArguments, fetcher_of
 from shmloader._loader.off_ring import OffRingDriver
+from shmloader._options import Options
 from shmloader._slowest import new_meter
 from shmloader._stats.counters import Counters
 from shmloader._stats.stopwatch import Stopwatch
@@ -19,15 +21,15 @@ class InProcessDriver(OffRingDriver):
     """For an iterator of which `fetcher_of` knows. `contexts` are the counters of its context."""
 
     def __init__(
-        self, iterator: Any, loader: Any, contexts: Counters | None, device: str | None
+        self, iterator: Any, loader: Any, contexts: Counters | None, options: Options
     ) -> None:
         fetcher = _TimedFetcher(fetcher_of(iterator))
         self._stopwatch = fetcher.watch
         for each in Counters.all_for(loader, contexts):
             each.watch(self._stopwatch)
         with self._stopwatch.starting_an_epoch():
-            replace_fetcher(iterator, fetcher)
-        super().__init__(iterator, device)
+            IteratorRef(iterator).wrap_fetcher(lambda _: fetcher)
+        super().__init__(iterator, loader, options)
 
     def _next_on_host(self) -> Any:
         self._stopwatch.enter_next()
@@ -42,7 +44,7 @@ class InProcessDriver(OffRingDriver):
     def next_indices(self) -> Any:
         began = perf_counter()
         try:
-            return self._plain.next_indices()
+            return super().next_indices()
         finally:
             self._stopwatch.note_sampler(began)
 

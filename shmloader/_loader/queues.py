@@ -119,7 +119,7 @@ class TaskQueue:
         if self._recovery:
             self._recovery.send(task)
         else:
-            send_task(self.handle.endpoint, item)
+            send_task(self.handle.endpoint, task.to_send())
 
     def qsize(self) -> int:
         return self.handle.endpoint.status().tasks_waiting

@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from shmloader._compat.driven import under_construction
@@ -13,6 +14,7 @@ from shmloader._errors import ShmLoaderError, warn
 from shmloader._loader.auto_workers import adjust_workers
 from shmloader._loader.driver import Driver
 from shmloader._loader.queues import ResultQueue, RingEvent, RingQueue, TaskQueue
+from shmloader._loader.seeding import seed_for
 from shmloader._options import Options
 from shmloader._pool.diagnostics import TaskReader
 from shmloader._pool.pool import WorkerPool
@@ -54,6 +56,7 @@ def worker_process(
     (results, tasks), [done] = queues, events
     if results.owner is None:
         shape, found = MessageShape.of(loop, args, kwargs), under_construction()
+        options = replace(options, seed=seed_for(options.seed, shape.is_stream))
         options = options_for(options, shape, iterator_is_known=bool(found))
         if found:
             iterator = LoaderIterator(*found)
@@ -79,9 +82,10 @@ class _Unsupervised:
     def __init__(
         self, shape: MessageShape, results: RingQueue, options: Options, counters: Counters
     ) -> None:
-        if options.device:
+        if options.device or options.seed is not None:
+            name = "device" if options.device else "seed"
             raise ShmLoaderError(
-                "device= cannot be used here: shmloader does not know this iterator."
+                f"{name}= cannot be used here: shmloader does not know this iterator."
             )
         _warn_of_unknown_iterator()
         reader = TaskReader(shape.describe_task, shape.indices, shape.is_stream)

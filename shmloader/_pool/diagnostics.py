@@ -181,6 +181,7 @@ def _activity(handle: WorkerHandle, tasks: TaskReader, spares: Sequence[Any]) ->
     doing, place = f"while {status.phase.name.lower()}", status.sample_place
     try:
         task = handle.endpoint.current_task()
+        task = task[:2] if type(task) is tuple else task  # Without the keys of a seed.
         text, indices = f"{doing} {tasks.describe(task)}", tasks.indices(task) or []
     except Exception as error:
         return Activity(f"{doing} a task that cannot be read ({error!r})")

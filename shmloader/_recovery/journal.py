@@ -1,27 +1,12 @@
 """How far one worker has come, as its successor needs to know. The task table has the rest."""
 
-import contextlib
-import copy
 from typing import Any
 
-from shmloader._attributes import reachable
 from shmloader._compat.messages import MessageShape
 from shmloader._pool.task import Task
 from shmloader._recovery.messages import Report, Resumption
 from shmloader._recovery.stream_state import SavedStream
 from shmloader._seeding.random_states import States
-
-
-def snapshot(indices: Any) -> Any:
-    """A sampler may change what it has yielded."""
-    if type(indices) is list and {*map(type, indices)} <= {int, str, type(None)}:
-        return indices.copy()
-    # deepcopy would copy all of the tensor that a tensor views.
-    with contextlib.suppress(Exception):  # Sending it then fails too, with a better error.
-        parts = reachable(indices).values()
-        tensors = {id(it): it.clone() for it in parts if hasattr(it, "untyped_storage")}
-        return copy.deepcopy(indices, tensors)
-    return indices
 
 
 class Journal:

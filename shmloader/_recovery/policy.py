@@ -10,12 +10,13 @@ from typing import Any
 from shmloader._codec.tasks import send_task
 from shmloader._compat.messages import EndOfIterable, MessageShape
 from shmloader._errors import ShmLoaderError, warn
+from shmloader._indices import snapshot
 from shmloader._options import Options
 from shmloader._pool.diagnostics import Death
 from shmloader._pool.pool import WorkerPool
 from shmloader._pool.task import Task
 from shmloader._recovery.bad_samples import BadSamples
-from shmloader._recovery.journal import Journal, snapshot
+from shmloader._recovery.journal import Journal
 from shmloader._recovery.log import RecoveryLog
 from shmloader._recovery.messages import BadIndices, Report, Resumption, Spares
 from shmloader._recovery.replay import WorkerRecovery
@@ -31,8 +32,8 @@ def options_for(wanted: Options, shape: MessageShape, iterator_is_known: bool) -
     """What can be had of `wanted` with this loader. Raises if workers cannot be replaced."""
     if wanted.watches_samples and not shape.is_understood:
         raise ShmLoaderError(
-            "max_restarts, max_bad_samples and sample_timeout cannot be used here: shmloader does "
-            "not know this loader's worker loop."
+            "max_restarts, max_bad_samples, sample_timeout and seed cannot be used here: shmloader "
+            "does not know this loader's worker loop."
         )
     if wanted.max_bad_samples and shape.is_stream:
         warn("max_bad_samples has no effect on an IterableDataset, whose samples have no indices.")
@@ -81,8 +82,8 @@ class Recovery:
         if self._options.max_bad_samples:
             self._held = []  # Until we know the spares, which must come first.
 
-    def begin_epoch(self) -> None:
-        """Call this once the iterator has put its first tasks."""
+    def begin_epoch(self, spares: list[Any] | None) -> None:
+        """Call this once the iterator has put its first tasks. A seed may have fixed `spares`."""
         self._bad.begin_epoch()
         self._deaths.clear()
         self._suspects.clear()
@@ -90,7 +91,7 @@ class Recovery:
         if held is None:
             return
         first = (self._shape.indices(task.message) or [] for task in held)
-        self._spares = Spares([index for indices in first for index in indices[:_SPARES_PER_TASK]])
+        self._spares = Spares(spares or [it for task in first for it in task[:_SPARES_PER_TASK]])
         self._tell_all(self._spares)
         for task in held:
             self._send(task)
@@ -108,7 +109,7 @@ class Recovery:
                 return  # The worker would not answer it.
             task.is_owed = True
         try:
-            send_task(self._pool.processes[task.given_to].handle.endpoint, task.message)
+            send_task(self._pool.processes[task.given_to].handle.endpoint, task.to_send())
         except Exception:
             task.is_owed = False
             raise
@@ -195,7 +196,7 @@ class Recovery:
         resumption.suspects = set(self._suspects)
         process = self._successors.make(worker, resumption)
         for task in owed:
-            send_task(process.handle.endpoint, task.message)
+            send_task(process.handle.endpoint, task.to_send())
         self._successors.start(process)
 
     def _judge(self, death: Death) -> str:

@@ -30,7 +30,7 @@ class WorkerRecovery:
         self, endpoint: _core.WorkerEndpoint, config: WorkerConfig
     ) -> ForgivingLoader:
         self._worker = config.index
-        self._samples = ForgivingLoader(endpoint, config.index, config.options.max_bad_samples > 0)
+        self._samples = ForgivingLoader(endpoint, config)
         return self._samples
 
     def queue(self, tasks: TaskQueue, results: ResultQueue, is_stream: bool) -> "Replay":

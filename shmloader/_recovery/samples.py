@@ -10,6 +10,7 @@ from shmloader._codec.sample_errors import SampleError
 from shmloader._indices import index_key, list_of
 from shmloader._recovery.messages import Finding
 from shmloader._seeding.random_states import RandomStates, States
+from shmloader._worker.config import WorkerConfig
 from shmloader._worker.samples import SampleLoader
 
 
@@ -18,17 +19,17 @@ class NoStandIn(Exception):
 
 
 class ForgivingLoader(SampleLoader):
-    """For a loader that restarts workers or, if `skips`, replaces bad samples.
+    """For a loader that restarts workers or replaces bad samples.
 
     A batch depends only on the random states at its start and on which of its samples are bad.
     When a worker learns of a bad sample makes no difference, so a successor gives the same batch.
     """
 
-    def __init__(self, endpoint: _core.WorkerEndpoint, worker: int, skips: bool) -> None:
-        super().__init__(endpoint, worker)
-        self._skips = skips
+    def __init__(self, endpoint: _core.WorkerEndpoint, config: WorkerConfig) -> None:
+        super().__init__(endpoint, config)
+        self._skips = config.options.max_bad_samples > 0
         self._random = RandomStates()
-        self.states: States = {}  # At the start of the task.
+        self.states: States = {}  # At the start of the task. With a seed, none are needed.
         self.fatal: set[Any] = set()  # The keys of indices that have killed a worker in this epoch.
         self.spares: list[Any] = []  # Indices that stand in if a whole batch is bad.
         self.is_suspect = False  # Whether this task has killed a worker in a call for many samples.
@@ -42,21 +43,23 @@ class ForgivingLoader(SampleLoader):
 
     def begin_epoch(self, dataset: Any, collate: Any, batched: bool, is_stream: bool) -> None:
         super().begin_epoch(dataset, collate, batched, is_stream)
-        if not is_stream:  # A stream's generators are part of its state.
+        if not is_stream and not self._is_seeded:  # A stream's generators are part of its state.
             self._random.watch(dataset, collate)
 
     def resume(self, states: States) -> None:
         self._random.restore(states)
-        self.states = states or self._random.save()
+        self.states = states
+        if not states:
+            self.end_task()
 
     def end_task(self) -> None:
-        self.states = self._random.save()
+        if not self._is_seeded:
+            self.states = self._random.save()
 
     def must_load_again(self) -> bool:
-        """Whether the task has made a generator whose state we had. Call this after the collate."""
         if is_due := self._random.can_restore_more():
             self._rewind()
-        return is_due
+        return is_due or super().must_load_again()
 
     def _rewind(self) -> None:
         self._random.restore(self.states)
@@ -80,7 +83,7 @@ class ForgivingLoader(SampleLoader):
             if self._many_at_once:
                 samples = self._load_at_once(dataset, indices)
             else:
-                samples = [self._load_one(dataset, position) for position in self._chosen]
+                samples = [self._load_one(dataset, *pair) for pair in enumerate(self._chosen)]
             self._endpoint.end_sample()
             if self._failures == failures:
                 self.meter.end()
@@ -120,11 +123,11 @@ class ForgivingLoader(SampleLoader):
             stand_in = index_key(self._candidates[good])
             self.findings[number] = self.findings[number]._replace(stand_in=stand_in)
 
-    def _load_one(self, dataset: Any, position: int) -> Any:
+    def _load_one(self, dataset: Any, place: int, position: int) -> Any:
         if not self._is_bad(position):
             self._endpoint.begin_sample(position)
             try:
-                return dataset[self._candidates[position]]
+                return self._one(dataset, self._candidates[position], place)
             except StopIteration:
                 raise
             except Exception:
@@ -160,7 +163,7 @@ class ForgivingLoader(SampleLoader):
                 indices = np.array(indices)
             elif isinstance(self._task, torch.Tensor):
                 indices = torch.stack(indices)
-        return dataset.__getitems__(indices)
+        return self._many(dataset, indices)
 
     def _split(self, dataset: Any, positions: list[int]) -> None:
         """The call for `positions` has raised. Call this while that exception is handled."""

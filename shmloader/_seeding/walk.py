@@ -25,9 +25,10 @@ Attributes = Callable[[Any], dict[str, Any]]
 _Seen = collections.ChainMap[int, Any]
 
 
-def generators_of(dataset: Any, collate: Any) -> dict[str, Any]:
-    """By path, the CPU's random generators that these hold."""
-    found = walk({"dataset": dataset, "collate_fn": collate})
+def generators_of(dataset: Any, collate: Any, without: Any = None) -> dict[str, Any]:
+    """By path, the CPU's random generators that these hold, other than through `without`."""
+    seen = collections.ChainMap({id(without): without})
+    found = _walk({"dataset": dataset, "collate_fn": collate}, own_and_inherited, seen)
     return {path: it for path, it in found.items() if is_generator(it)}
 
 
@@ -50,7 +51,7 @@ def _data_names(cls: type) -> list[str]:
     ]
 
 
-def walk(roots: dict[str, Any], attributes_of: Attributes = own_and_inherited) -> dict[str, Any]:
+def walk(roots: dict[str, Any], attributes_of: Attributes) -> dict[str, Any]:
     """Each object once, under its shortest path."""
     return _walk(roots, attributes_of, collections.ChainMap())
 

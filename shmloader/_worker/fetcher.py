@@ -75,8 +75,8 @@ def _adopt(fetching: Fetching, subclass_of: Any, fetcher: Any, is_ours_alone: bo
         )
     elif fetching.is_required:
         raise ShmLoaderError(
-            "max_restarts, max_bad_samples and sample_timeout need torch's own fetcher, but other "
-            f"code has replaced it with a {type(fetcher).__qualname__}"
+            "max_restarts, max_bad_samples, sample_timeout and seed need torch's own fetcher, but "
+            f"other code has replaced it with a {type(fetcher).__qualname__}"
         )
 
 
@@ -88,6 +88,8 @@ def _fetch_by_index(fetching: Fetching, fetcher: Any, base: Any, indices: Any, c
         raise
     # A collate function may sort its list.
     in_order = samples.copy() if type(samples) is list else samples
+    if seeder := fetching.samples.seeder:
+        seeder.before_collate()
     try:
         batch = collate(samples)
     except Exception as error:

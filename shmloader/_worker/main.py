@@ -112,11 +112,11 @@ def _queues(
     """The worker loop's two queues. This also installs the fetcher, whose errors they send."""
     index = config.index
     samples = (
-        recovery.sample_loader(endpoint, config) if recovery else SampleLoader(endpoint, index)
+        recovery.sample_loader(endpoint, config) if recovery else SampleLoader(endpoint, config)
     )
     fetching = Fetching(endpoint, index, samples, collate_to_send, config.options.watches_samples)
     fetching.install()
-    tasks = TaskQueue(endpoint, Pacer(endpoint, config, samples.spent))
+    tasks = TaskQueue(endpoint, Pacer(endpoint, config, samples.spent), samples)
     results = ResultQueue(fetching, shape, reports=recovery is not None)
     if recovery is None:
         return tasks, results

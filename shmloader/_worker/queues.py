@@ -10,18 +10,26 @@ from shmloader._codec.encode_errors import unsendable
 from shmloader._codec.pickler import reducers_are_usual
 from shmloader._compat.messages import ExceptionWrapper, MessageShape
 from shmloader._errors import SegmentError
+from shmloader._seeding.keys import Keys
 from shmloader._worker.fetcher import Fetching
 from shmloader._worker.pacing import Pacer
+from shmloader._worker.samples import SampleLoader
 
 
 class TaskQueue:
-    def __init__(self, endpoint: _core.WorkerEndpoint, pacer: Pacer) -> None:
-        self._endpoint = endpoint
-        self._pacer = pacer
+    def __init__(self, endpoint: _core.WorkerEndpoint, pacer: Pacer, samples: SampleLoader) -> None:
+        self._endpoint, self._pacer, self._samples = endpoint, pacer, samples
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         self._pacer.wait((math.inf if timeout is None else timeout) if block else 0)
-        return self._endpoint.take_task()
+        return self._without_keys(self._endpoint.take_task())
+
+    def _without_keys(self, task: Any) -> Any:
+        if type(task) is not tuple or len(task) <= 2:
+            return task
+        if seeder := self._samples.seeder:  # There is none if worker_init_fn has raised.
+            seeder.keys = Keys(*task[2:])
+        return task[:2]
 
 
 class ResultQueue:

@@ -9,15 +9,19 @@ from shmloader._codec.sample_errors import SampleError
 from shmloader._compat.worker_loop import loads_many_at_once
 from shmloader._dataset.inner import describe_inner
 from shmloader._indices import describe_indices, list_of
+from shmloader._seeding.keys import Seeder
 from shmloader._slowest import new_meter
+from shmloader._worker.config import WorkerConfig
 from shmloader._worker.spent_samples import SpentSamples
 
 
 class SampleLoader:
     """Does what torch's fetcher does before it collates."""
 
-    def __init__(self, endpoint: _core.WorkerEndpoint, worker: int) -> None:
-        self._endpoint, self._worker = endpoint, worker
+    def __init__(self, endpoint: _core.WorkerEndpoint, config: WorkerConfig) -> None:
+        self._endpoint, self._worker = endpoint, config.index
+        self._is_seeded = config.options.seed is not None
+        self.seeder: Seeder | None = None
         self._batched = self._many_at_once = False
         self.dataset: Any = None
         self.collate: Any = None
@@ -29,26 +33,38 @@ class SampleLoader:
         self.dataset, self.collate, self._batched = dataset, collate, batched
         self._many_at_once = batched and not is_stream and loads_many_at_once(dataset)
         self.meter = new_meter(self._endpoint)
+        self.seeder = Seeder(dataset, collate) if self._is_seeded else None
 
     def must_load_again(self) -> bool:
-        return False
+        """Whether the task has made a generator that it should have had. Call after the collate."""
+        return self.seeder is not None and self.seeder.must_repeat_task()
 
     def load(self, dataset: Any, indices: Any) -> Any:
         endpoint, meter = self._endpoint, self.meter
         if self._batched and not self._many_at_once:
-            return [dataset[index] for index in self.spent.free_along(meter.track(indices))]
+            indices = self.spent.free_along(meter.track(indices))
+            if self.seeder:
+                return [self._one(dataset, index, place) for place, index in enumerate(indices)]
+            return [dataset[index] for index in indices]
         self.spent.free()
         meter.begin()
         if self._batched:
             endpoint.begin_samples(operator.length_hint(indices, 1))
-            samples = dataset.__getitems__(indices)
+            samples = self._many(dataset, indices)
         else:
             endpoint.begin_sample(0)
-            samples = dataset[indices]
+            samples = self._one(dataset, indices, 0)
         meter.lap(indices)
         endpoint.end_sample()
         meter.end()
         return samples
+
+    def _one(self, dataset: Any, index: Any, place: int) -> Any:
+        return self.seeder.load(dataset, index, place) if self.seeder else dataset[index]
+
+    def _many(self, dataset: Any, indices: Any) -> Any:
+        seeder = self.seeder
+        return seeder.load_many(dataset, indices) if seeder else dataset.__getitems__(indices)
 
     def loaded(self, indices: Any) -> list[Any]:
         """The index of each sample that the last `load` returned."""

@@ -11,7 +11,8 @@ import torch
 from support.data import Items, MiB
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from shmloader._cli.checkup import draws, growth, streams
+from shmloader import make_loader
+from shmloader._cli.checkup import draws, growth, seeds, streams
 from shmloader._cli.main import main
 
 
@@ -146,3 +147,30 @@ def test_the_command(capsys, monkeypatch):
     assert main(["doctor", "test_checkup:with_no_workers"]) == 0
     assert "sound with your num_workers=0, but not with more" in capsys.readouterr().out
     assert main(["doctor", "test_checkup:absent"]) == main(["doctor", "test_checkup:failing"]) == 2
+
+
+UNHELD = np.random.default_rng(0)
+
+
+def with_a_global_generator(index):
+    return {"label": index, "image": UNHELD.random()}
+
+
+def in_the_default_dtype(index):
+    return torch.ones(1) * index
+
+
+def test_a_seeds_word_is_checked():
+    assert seeds.find(make_loader(Augmented(from_its_own), 4, True, seed=0)) == []
+    [finding] = seeds.find(make_loader(Items(with_a_global_generator, 40), 4, seed=0))
+    assert finding.text.startswith("batch['image'] of batch 0 differs between no workers and 3")
+
+
+def test_a_setting_that_a_spawned_worker_lacks():
+    options = {"num_workers": 1, "multiprocessing_context": "spawn", "seed": 0}
+    torch.set_default_dtype(torch.float64)
+    try:
+        [finding] = seeds.find(make_loader(Items(in_the_default_dtype, 8), 4, **options))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert "torch.set_default_dtype" in finding.text

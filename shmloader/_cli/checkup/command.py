@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from shmloader._cli.checkup import draws, growth, streams
+from shmloader._cli.checkup import draws, growth, seeds, streams
 from shmloader._cli.checkup.probe import with_two_workers
 from shmloader._cli.target import BadTarget, resolve
 from shmloader._os import memory
@@ -29,6 +29,8 @@ def main(options: argparse.Namespace) -> int:
     warnings.filterwarnings("ignore", "shmloader: .* keeps growing")  # That has its own check.
     is_stream = isinstance(with_two_workers(source).dataset, IterableDataset)
     checks: dict[str, Any] = {"stream": streams} if is_stream else {"random draws": draws}
+    if not is_stream and seeds.seed_of(source) is not None:
+        checks = {"seed": seeds}
     if memory.MEASURES_GROWTH:
         checks["memory"] = growth
     try:

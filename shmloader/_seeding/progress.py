@@ -1,0 +1,143 @@
+"""Counts a seeded loader's epochs and batches, and gives each task its keys."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from shmloader._errors import ShmLoaderError
+from shmloader._seeding.keys import Keys
+from shmloader._seeding.order import Order, Samplers, Step
+
+
+class Place(NamedTuple):
+    """Where the next batch is. After an epoch's last batch, that is the next epoch's start."""
+
+    epoch: int = 0
+    position: int = 0
+    digest: int | None = None  # Of the indices before `position`, unless we know the sampler.
+    sampler_epoch: int | None = None
+    finished_sampler_epoch: int | None = None  # That of the epoch which has just ended.
+
+
+class Progress:
+    """That of one loader. It follows the latest iterator."""
+
+    def __init__(self) -> None:
+        self.place = Place()
+        self.is_restored = False  # Whether the next iterator is to go on from `place`.
+        self.is_bypassed = False  # Whether a framework iterates a copy of the loader in its place.
+        self._latest: Callable[[], Epoch | None] = lambda: None
+
+    def restore(self, place: Place) -> None:
+        self.place, self.is_restored, self._latest = place, True, lambda: None
+
+    def note_copy(self) -> None:
+        if self.is_restored:
+            raise ShmLoaderError(
+                "a state was loaded into a loader, but a framework iterates a copy of that loader, "
+                "which would start from the beginning. Leave the state to Lightning's checkpoint, "
+                "or load it into the loader that the framework has returned."
+            )
+        self.is_bypassed = True
+
+    def begin_epoch(self, samplers: Samplers, seed: int) -> "Epoch":
+        start = self.resumed_place(samplers) if self.is_restored else self._next_place(samplers)
+        is_over = start.finished_sampler_epoch is not None
+        if not self.is_restored:
+            self.place = start
+        self.is_bypassed = False
+        self._latest = weakref.ref(epoch := Epoch(self, samplers, seed, start, is_over))
+        return epoch
+
+    def _next_place(self, samplers: Samplers) -> Place:
+        """An iterator that has given no batch uses up no epoch, as Lightning makes spare ones."""
+        told, latest = samplers.epoch.get(), self._latest()
+        number = self.place.epoch + (self.place.position > 0)
+        if latest and latest.start.sampler_epoch == told:  # As in zip(loader, loader).
+            number = max(number, latest.start.epoch + 1)
+        return Place(max(number, told or 0), sampler_epoch=told)
+
+    def resumed_place(self, samplers: Samplers) -> Place:
+        """Raises if the epoch that the program has set does not fit the restored place."""
+        place, told = self.place, samplers.epoch.told()
+        if told is None:
+            if place.sampler_epoch is not None:
+                samplers.epoch.restore(place.sampler_epoch)
+            return place._replace(finished_sampler_epoch=None)
+        if told == place.finished_sampler_epoch:
+            return place
+        if place.position and place.sampler_epoch in (told, None):
+            return place._replace(sampler_epoch=told)
+        if place.position and told - 1 != place.sampler_epoch:
+            raise ShmLoaderError(
+                f"cannot resume: the state was taken after set_epoch({place.sampler_epoch}), but "
+                f"the program has now called set_epoch({told}). Save your loop's epoch with the "
+                "state, and start the loop there."
+            )
+        return Place(max(place.epoch + (place.position > 0), told), sampler_epoch=told)
+
+    def note(self, epoch: "Epoch", place: Place) -> None:
+        if self._latest() is epoch:
+            self.place, self.is_restored = place, False
+
+
+class Epoch:
+    """One pass of a seeded loader. With an `Order`, it also supplies the indices.
+
+    `is_over` says that the program has resumed an epoch whose last batch it has had.
+    """
+
+    def __init__(
+        self, progress: Progress, samplers: Samplers, seed: int, start: Place, is_over: bool
+    ) -> None:
+        self._progress, self._samplers, self.start = progress, samplers, start
+        order = samplers if isinstance(samplers, Order) else None
+        self._name = f"{seed if order is None else order.seed}/{start.epoch}"
+        self._steps: Iterator[tuple[Step | None, bool]] | None = None
+        if order is not None:
+            self._steps = self._steps_of(order, self._name, start, is_over)
+        self._samples = self.taken = 0  # How many samples and tasks have been taken.
+        self._places: dict[int, Place] = {}  # By task, where we are once it is delivered.
+        self.keys = Keys(self._name, 0, 1)  # Of the task that was taken last.
+
+    @property
+    def spares(self) -> list[Any] | None:
+        """The indices that stand in for bad ones, if the order has chosen them."""
+        return self._samplers.spares if isinstance(self._samplers, Order) else None
+
+    @staticmethod
+    def _steps_of(order: Order, name: str, start: Place, is_over: bool) -> Iterator[Any]:
+        """Each step, and whether it is the last. An epoch with no steps gives one None."""
+        steps = iter(()) if is_over else order.steps(name, start.position, start.digest)
+        step = next(steps, None)
+        for following in steps:
+            yield step, False
+            step = following
+        yield step, True
+
+    def next_indices(self, from_the_sampler: Callable[[], Any]) -> Any:
+        samplers = self._samplers
+        if self._steps is None:
+            indices, count = samplers.sized(from_the_sampler())
+            first = self._samples * samplers.ranks + samplers.rank
+            self._samples += count
+        else:
+            step, is_last = next(self._steps)
+            if step is None:
+                is_over = self.start.finished_sampler_epoch is not None
+                self._progress.note(self, self.start if is_over else self._end())
+                raise StopIteration
+            indices, first, position, digest = step
+            place = self.start._replace(position=position, digest=digest)
+            self._places[self.taken] = self._end() if is_last else place
+        self.keys = Keys(self._name, first, samplers.ranks)
+        self.taken += 1
+        return indices
+
+    def _end(self) -> Place:
+        start = self.start
+        return Place(start.epoch + 1, 0, None, self._samplers.epoch.get(), start.sampler_epoch)
+
+    def deliver(self, task: int) -> None:
+        place = self._places.pop(task, None)
+        self._progress.note(self, place or self.start._replace(position=1))

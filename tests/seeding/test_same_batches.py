@@ -1,0 +1,259 @@
+"""With a seed, nothing but the seed and the epoch decides a batch."""
+
+import pickle
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support.data import Items
+from support.draws import Draws, Mixup, epochs, plain, samples, seeded
+from support.faults import Faults
+from support.fresh import environment
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+import shmloader
+from shmloader import RingContext, SeededLoader, make_loader
+
+
+class AtOnce(Draws):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+class Buckets:
+    """A batch sampler that draws as it goes, and uses one list for all its batches."""
+
+    def __iter__(self):
+        order, batch = np.random.permutation(22).tolist(), []
+        while order:
+            batch[:] = [order.pop() for _ in range(min(random.randint(1, 5), len(order)))]
+            yield batch
+
+
+SETTINGS = [
+    {"num_workers": 1},
+    {"num_workers": 3, "persistent_workers": True},
+    {"num_workers": "auto"},
+    {"num_workers": 2, "max_restarts": 1, "max_bad_samples": 1},
+    {"num_workers": 2, "transport": "stock"},
+    {"num_workers": 2, "transport": "stock", "persistent_workers": True},
+    {"transport": "stock"},
+]
+LOADERS = {
+    "shuffle": lambda: {},
+    "collate": lambda: {"collate_fn": Mixup(), "drop_last": True},
+    "no batches": lambda: {"batch_size": None},
+    "at once": lambda: {"dataset": AtOnce()},
+    "subset": lambda: {"dataset": Subset(Draws(), range(3, 20))},
+    "weighted": lambda: {"sampler": WeightedRandomSampler([1] * 22, 30)},
+    "buckets": lambda: {"batch_sampler": Buckets(), "batch_size": 1},
+}
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_the_batches_are_those_of_no_workers(kind):
+    expected = epochs(seeded(**LOADERS[kind]()))
+    assert expected[0] != expected[1]
+    for settings in SETTINGS:
+        assert epochs(seeded(**LOADERS[kind](), **settings)) == expected, settings
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"num_workers": 64, "persistent_workers": True},
+        {"num_workers": 2, "multiprocessing_context": "spawn"},
+        {"num_workers": 2, "multiprocessing_context": "forkserver", "persistent_workers": True},
+        {"num_workers": 1, "multiprocessing_context": "spawn", "transport": "stock"},
+    ],
+    ids=str,
+)
+def test_many_workers_and_every_start_method(settings):
+    count = 1 if "transport" in settings else 2
+    loader = seeded(collate_fn=Mixup(), **settings)
+    assert epochs(loader, count) == epochs(seeded(collate_fn=Mixup()), count)
+
+
+def test_the_switch_to_stock_changes_no_batch(monkeypatch):
+    expected = epochs(seeded())
+    monkeypatch.setenv("SHMLOADER_TRANSPORT", "stock")
+    assert epochs(seeded(num_workers=2)) == epochs(seeded()) == expected
+
+
+def test_restarts_change_no_batch(tmp_path):
+    faults = Faults(tmp_path, {3: ["kill"], 9: [None, "segfault"], 15: ["raise"]})
+    loader = seeded(Draws(visit=faults.at), num_workers=2, max_restarts=2, max_bad_samples=1)
+    assert epochs(loader) == epochs(seeded())
+    assert shmloader.stats(loader).restarts == 2
+
+
+def test_no_draw_comes_twice():
+    def repeats(seed, rank):
+        sampler = DistributedSampler(range(2), 2, rank)
+        return seeded(sampler=[5] * 6, seed=seed), seeded(Subset(Draws(), [5, 5]), sampler=sampler)
+
+    loaders = [*repeats(0, 0), *repeats(1, 1)]
+    draws = [it for loader in loaders for _ in range(2) for _, row in samples(loader) for it in row]
+    assert len(set(draws)) == len(draws) == 9 * 2 * 14
+
+
+def test_draws_depend_on_neither_the_batch_size_nor_the_number_of_ranks():
+    assert samples(seeded(batch_size=3)) == samples(seeded(batch_size=7))
+    dataset = Draws(24)
+    shares = [samples(seeded(dataset, sampler=DistributedSampler(dataset, 3, n))) for n in range(3)]
+    whole = samples(seeded(dataset, sampler=DistributedSampler(dataset, 1, 0)))
+    assert shares == [whole[0::3], whole[1::3], whole[2::3]]
+
+
+def test_the_draws_of_a_release_stay_the_same():
+    """A stored state resumes into these."""
+    [(index, draws), *_] = samples(seeded())
+    assert (index, round(draws[0], 6), round(draws[1], 6)) == (7, -0.451549, -0.991785)
+
+
+@pytest.mark.parametrize("settings", [{}, {"num_workers": 2}, {"transport": "stock"}], ids=str)
+@pytest.mark.parametrize("kind", ["shuffle", "collate", "weighted", "buckets"])
+def test_the_trainers_generators_are_neither_read_nor_moved(kind, settings):
+    def run(seed, loads):
+        random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
+        dataset, generator = Draws(), torch.Generator().manual_seed(3)
+        held = dataset.transforms["train"][0].own[0]
+        held.seed(seed)
+        loader = seeded(dataset, generator=generator, **LOADERS[kind](), **settings)
+        batches = epochs(loader, loads)
+        own = torch.rand(1, generator=generator).item()
+        return batches, (
+            random.random(),
+            np.random.rand(),
+            torch.rand(1).item(),
+            held.random(),
+            own,
+        )
+
+    assert run(1, 1)[0] == run(2, 1)[0]
+    assert run(1, 1)[1] == run(1, 0)[1]
+
+
+def test_ranks_that_seed_their_samplers_differently_keep_different_orders():
+    def orders(rank):
+        generator = torch.Generator().manual_seed(rank)
+        subset = SubsetRandomSampler(range(22), generator)
+        return epochs(seeded(sampler=subset)), epochs(seeded(generator=generator))
+
+    assert orders(0) == orders(0)
+    assert all(ours != theirs for ours, theirs in zip(orders(0), orders(1), strict=True))
+
+
+THREADS = """
+import shmloader, torch
+from support.data import Items
+dataset = Items(lambda index: torch.rand(1_000_000).sum().item(), 8)
+def sums(workers):
+    method = "fork" if workers else None
+    loader = shmloader.make_loader(dataset, None, num_workers=workers, seed=0, multiprocessing_context=method)
+    return list(loader)
+expected = sums(1)
+torch.set_num_threads(4)
+assert sums(0) == expected and torch.get_num_threads() == 4
+"""  # noqa: E501
+
+
+def test_sums_do_not_depend_on_the_trainers_threads():
+    assert subprocess.run([sys.executable, "-c", THREADS], env=environment()).returncode == 0
+
+
+def test_two_iterators_at_once_differ_and_an_unused_one_costs_no_epoch():
+    first, second = epochs(seeded())
+    loader = seeded()
+    iter(loader)
+    pairs = [(plain(a), plain(b)) for a, b in zip(loader, loader, strict=True)]
+    assert pairs == list(zip(first, second, strict=True))
+
+
+def test_a_loader_made_for_each_epoch_follows_set_epoch():
+    def epoch(number):
+        loader = seeded()
+        loader.sampler.set_epoch(number)
+        return epochs(loader, 1)[0]
+
+    assert [epoch(0), epoch(1)] == epochs(seeded())
+
+
+@pytest.mark.parametrize("workers", [0, 1, 3])
+def test_install_and_a_context_fix_the_draws_and_leave_the_order(workers):
+    def run(**options):
+        torch.manual_seed(5)
+        return epochs(DataLoader(Draws(), 4, True, num_workers=workers, **options))
+
+    orders = [[batch[0] for batch in epoch] for epoch in run()]
+    expected = [epochs(seeded(batch_sampler=it, batch_size=1))[n] for n, it in enumerate(orders)]
+    if workers:
+        assert run(multiprocessing_context=RingContext(seed=0)) == expected
+    shmloader.install(seed=0)
+    try:
+        assert run() == expected
+    finally:
+        shmloader.uninstall()
+
+
+def test_a_loader_inside_a_dataset_draws_from_its_samples_key():
+    dataset = Items(lambda _: next(iter(DataLoader(Items(lambda _: random.random(), 1)))), 4)
+    shmloader.install(seed=0)
+    try:
+        with_none, with_one = (list(DataLoader(dataset, None, num_workers=n)) for n in (0, 1))
+    finally:
+        shmloader.uninstall()
+    assert with_none == with_one and len({it.item() for it in with_one}) == 4
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(range(3))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_is_refused_or_left_unseeded(workers):
+    with pytest.raises(ValueError, match=r"map-style.*StatefulDataLoader"):
+        make_loader(Stream(), num_workers=workers, seed=0)
+    shmloader.install(seed=0)
+    try:
+        with pytest.warns(RuntimeWarning, match="seed has no effect on an IterableDataset"):
+            assert list(DataLoader(Stream(), None, num_workers=workers)) == [0, 1, 2]
+    finally:
+        shmloader.uninstall()
+
+
+@pytest.mark.parametrize("bad", [1.5, "0", True, float("nan"), float("inf"), [0]])
+def test_a_seed_that_is_no_whole_number(bad):
+    with pytest.raises(ValueError, match="seed must be a whole number"):
+        make_loader([1], seed=bad)
+
+
+def test_seeds_as_people_type_them():
+    assert epochs(seeded(seed=np.int64(7))) == epochs(seeded(seed=7.0)) == epochs(seeded(seed=7))
+    assert epochs(seeded(seed=-1, num_workers=1)) != epochs(seeded(seed=2**80, num_workers=1))
+    assert repr(RingContext(seed=0)).endswith("seed=0)")
+
+
+def test_only_a_seeded_loader_has_a_state():
+    assert not hasattr(make_loader([1]), "state_dict")
+    given = make_loader([1], num_workers=1, multiprocessing_context=RingContext(seed=3))
+    assert type(given) is SeededLoader and given.seed == 3
+    assert b"shmloader._" not in pickle.dumps(given)
+
+
+def test_settings_that_change_later_keep_the_seed():
+    loader = seeded()
+    loader.num_workers, loader.multiprocessing_context = 2, None
+    assert epochs(loader) == epochs(seeded())
+    assert shmloader.stats(loader).transport == "ring"
