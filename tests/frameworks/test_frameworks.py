@@ -109,6 +109,14 @@ def test_lightning_logs_the_scalars_of_a_window(run):
     run("with_lightning_logging.py")
 
 
+def test_lightning_resumes_a_seeded_loader(run):
+    run("with_lightning_resume.py", ranks=2)
+
+
+def test_a_seed_reaches_albumentations_and_monai(run):
+    run("with_seeded_transforms.py")
+
+
 def test_torchrun_with_distributed_data_parallel(run):
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2")
     address = ("--master-addr", "127.0.0.1", "--master-port", free_port())
@@ -122,8 +130,8 @@ def test_torchrun_when_one_rank_meets_bad_samples(run):
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2")
     address = ("--master-addr", "127.0.0.1", "--master-port", free_port())
     output = run("with_a_bad_sample.py", launcher=(*RUN, *options, *torchrun, *address), ranks=2)
-    assert output.count("is bad, and index") == 2, output
-    assert output.count("2 bad samples: 5, 11") == 1, output
+    assert output.count("is bad, and index") == 4, output
+    assert output.count("2 bad samples, 4 times in all: 5, 11") == 1, output
 
 
 def test_hugging_face_trainer(run):

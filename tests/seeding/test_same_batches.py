@@ -74,14 +74,22 @@ def test_the_batches_are_those_of_no_workers(kind):
         {"num_workers": 64, "persistent_workers": True},
         {"num_workers": 2, "multiprocessing_context": "spawn"},
         {"num_workers": 2, "multiprocessing_context": "forkserver", "persistent_workers": True},
-        {"num_workers": 1, "multiprocessing_context": "spawn", "transport": "stock"},
     ],
     ids=str,
 )
 def test_many_workers_and_every_start_method(settings):
-    count = 1 if "transport" in settings else 2
-    loader = seeded(collate_fn=Mixup(), **settings)
-    assert epochs(loader, count) == epochs(seeded(collate_fn=Mixup()), count)
+    assert epochs(seeded(collate_fn=Mixup(), **settings)) == epochs(seeded(collate_fn=Mixup()))
+
+
+def one_draw(index):
+    return index, random.random()
+
+
+def test_a_spawned_worker_on_stock():
+    options = {"num_workers": 1, "multiprocessing_context": "spawn", "transport": "stock"}
+    dataset = Items(one_draw, 6)
+    expected = epochs(seeded(dataset, sampler=[1, 2]), 1)
+    assert epochs(seeded(dataset, sampler=[1, 2], **options), 1) == expected
 
 
 def test_the_switch_to_stock_changes_no_batch(monkeypatch):
@@ -191,11 +199,11 @@ def test_a_loader_made_for_each_epoch_follows_set_epoch():
 
 @pytest.mark.parametrize("workers", [0, 1, 3])
 def test_install_and_a_context_fix_the_draws_and_leave_the_order(workers):
-    def run(**options):
+    def run(dataset=None, **options):
         torch.manual_seed(5)
-        return epochs(DataLoader(Draws(), 4, True, num_workers=workers, **options))
+        return epochs(DataLoader(dataset or Draws(), 4, True, num_workers=workers, **options))
 
-    orders = [[batch[0] for batch in epoch] for epoch in run()]
+    orders = [[batch[0] for batch in epoch] for epoch in run([(n,) for n in range(22)])]
     expected = [epochs(seeded(batch_sampler=it, batch_size=1))[n] for n, it in enumerate(orders)]
     if workers:
         assert run(multiprocessing_context=RingContext(seed=0)) == expected
