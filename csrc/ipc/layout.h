@@ -59,6 +59,7 @@ struct Status {
   std::atomic<std::uint32_t> handled_signal;  // The last for which the program's handler ran.
   std::atomic<std::uint64_t> tasks_taken;
   std::atomic<std::uint64_t> results_posted;
+  std::atomic<std::uint64_t> board_task;  // One more than its id, if the last task was the board's.
   std::atomic<SampleMark> sample;
   std::atomic<SampleMark> timed_out;    // The sample for which the worker has killed itself.
   std::atomic<std::uint32_t> activity;  // As the worker has told the arena's Demand.
@@ -76,7 +77,8 @@ struct Header {
   RingControl tasks;
   RingControl results;
   alignas(kLine) std::atomic<std::uint32_t> commands;
-  WakeWord probes;              // How many times the trainer has asked for the worker's stacks.
+  WakeWord probes;  // How many times the trainer has asked for the worker's stacks.
+  std::atomic<std::uint64_t> tasks_posted;  // To the task ring, or to its backlog.
   std::uint64_t segment_bytes;  // How much is committed. Stored before the worker starts.
   // Set by a worker that has ended its work in good order: see WorkerEndpoint::sign_off().
   std::atomic<std::uint32_t> signed_off;

@@ -11,6 +11,7 @@ TimingCopy copy_of(const Timing& from) {
   };
   TimingCopy to{from.ready_at,
                 from.tasks,
+                from.shares,
                 from.samples,
                 from.collate,
                 from.sending,
@@ -45,7 +46,8 @@ void Meter::end_samples() {
   if (step_ != Step::kSamples) return;
   step_ = Step::kCollate;
   samples_end_ = monotonic_seconds();
-  is_quick_ = samples_end_ - start_ < kQuickSeconds;
+  loading_seconds_ = samples_end_ - start_;
+  is_quick_ = loading_seconds_ < kQuickSeconds;
   if (is_probed_) probe(timing_.probed_samples, samples_end_ - start_);
 }
 
@@ -86,6 +88,15 @@ void Meter::end_sending(double now) {
   timing_.sending += now - collate_end_;
   if (timing_.tasks == 0) timing_.first_samples = samples_end_ - start_;
   timing_.tasks += 1;
+}
+
+void Meter::end_share(double now) {
+  if (step_ != Step::kCollate) return;
+  const bool is_probed = std::exchange(is_probed_, false);
+  end_collate(samples_end_);
+  probes_left_ -= is_probed;
+  end_sending(now);
+  timing_.shares += 1;
 }
 
 void Meter::set_slowest(std::string_view text) {

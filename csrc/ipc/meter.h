@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdint>
 #include <string_view>
+#include <utility>
 
 #include "os/usage.h"
 
@@ -25,6 +26,7 @@ struct BasicTiming {
 
   Cell<double> ready_at;  // When the worker's start-up ended, or 0 until then.
   Cell<std::uint64_t> tasks;
+  Cell<std::uint64_t> shares;  // Those of the tasks whose batch another worker collated.
   Cell<double> samples, collate, sending;
   Cell<double> first_samples;  // Of the first task.
   Probed probed_samples, probed_collate;
@@ -66,6 +68,10 @@ class Meter {
   void end_samples();
   void end_collate(double now);
   void end_sending(double now);
+  // In place of the last two steps, for samples that have gone to another worker.
+  void end_share(double now);
+  // How long the last task's samples took. Gives 0 until there has been another task.
+  double take_loading_seconds() { return std::exchange(loading_seconds_, 0); }
 
   void note_ready(double now) { timing_.ready_at = now; }
   // Cuts off what does not fit.
@@ -85,6 +91,7 @@ class Meter {
   bool in_worker_;
   Step step_ = Step::kNone;
   double start_ = 0, lap_start_ = 0, samples_end_ = 0, collate_end_ = 0;
+  double loading_seconds_ = 0;
   double probes_left_ = 1;
   bool is_probed_ = false, is_quick_ = false;
   std::int64_t coarse_ = 0;

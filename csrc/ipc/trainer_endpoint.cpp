@@ -29,7 +29,8 @@ void TrainerEndpoint::post(Bytes task) {
   }
   tasks_.post({Part::streamed(task)});
   recent_tasks_.push_back(std::move(task));
-  ++tasks_posted_;
+  // Relaxed: a later Board::post releases it. See WorkerEndpoint::is_behind.
+  header().tasks_posted.store(++tasks_posted_, std::memory_order_relaxed);
 }
 
 std::optional<Message> TrainerEndpoint::poll() {
@@ -64,6 +65,7 @@ WorkerStatus TrainerEndpoint::status() const {
   status.timed_out =
       sample.place != 0 && sample == shared.timed_out.load(std::memory_order_relaxed);
   status.handled_signal = shared.handled_signal.load(std::memory_order_relaxed);
+  status.board_task = shared.board_task.load(std::memory_order_relaxed);
   status.delay_ms = shared.delay_ms.load(std::memory_order_relaxed);
   status.private_bytes = shared.private_bytes.load(std::memory_order_relaxed);
   status.grown_bytes = shared.grown_bytes.load(std::memory_order_relaxed);

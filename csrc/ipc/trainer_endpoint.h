@@ -18,6 +18,7 @@ struct WorkerStatus {
   std::int32_t sample_place = 0;  // As SampleMark::place.
   bool timed_out = false;
   std::uint32_t handled_signal = 0;
+  std::uint64_t board_task = 0;
   std::uint64_t delay_ms = 0;
   std::uint64_t private_bytes = 0;
   std::uint64_t grown_bytes = 0;
@@ -48,6 +49,13 @@ class TrainerEndpoint : public Owner {
 
   void post(Bytes task);
   void command(Command command) const { control_.command(command, worker_bell_); }
+
+  // Wakes the worker if it waits for a task, and returns whether it did.
+  bool wake() const {
+    if (!take_flag(header().tasks.reader_asleep)) return false;
+    worker_bell_.ring();
+    return true;
+  }
 
   // Asks for the worker's stacks.
   void probe() const {

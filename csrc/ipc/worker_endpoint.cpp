@@ -84,8 +84,8 @@ bool WorkerEndpoint::task_ready() {
   return true;
 }
 
-Bytes WorkerEndpoint::take_task() {
-  Bytes task = std::exchange(ready_task_, {}).value();
+void WorkerEndpoint::begin_task(std::uint64_t board_task) {
+  status().board_task.store(board_task, std::memory_order_relaxed);
   become(Activity::kLoading);
   reap_forks_lazily();
   {
@@ -93,6 +93,17 @@ Bytes WorkerEndpoint::take_task() {
     held_at_most_ = held_before_task_ = leases_->held_bytes();
   }
   enter(Phase::kLoading);
+}
+
+void WorkerEndpoint::begin_board_task(std::uint64_t id) {
+  tasks_.ring().disarm();  // The trainer must not take us for the idle worker that it may wake.
+  begin_task(id + 1);
+}
+
+Bytes WorkerEndpoint::take_task() {
+  Bytes task = std::exchange(ready_task_, {}).value();
+  tasks_.ring().disarm();
+  begin_task(0);
   // Release: pairs with TrainerEndpoint::drained, which must not see this count with the old phase.
   header().status.tasks_taken.store(++tasks_taken_, std::memory_order_release);
   return task;

@@ -34,6 +34,12 @@ class WorkerEndpoint final : public BlockAllocator, public Owner {
   bool task_ready();
   // Starts the task that is ready.
   Bytes take_task();
+  // Starts on a task of the board.
+  void begin_board_task(std::uint64_t id);
+  // Whether the trainer has posted a task to our ring that we have not taken.
+  bool is_behind() const {
+    return header().tasks_posted.load(std::memory_order_relaxed) > tasks_taken_;
+  }
   // These say what the dataset is loading: one sample of the task, several at once, or none.
   void begin_sample(std::uint32_t position) { mark(static_cast<std::int32_t>(position + 1)); }
   void begin_samples(std::uint32_t count) { mark(-static_cast<std::int32_t>(count)); }
@@ -80,6 +86,7 @@ class WorkerEndpoint final : public BlockAllocator, public Owner {
   using Clock = std::chrono::steady_clock;
 
   Header& header() const { return control_.header(); }
+  void begin_task(std::uint64_t board_task);
   void prefault_once(const Lease& block);
   void become(Activity next) {
     demand().change(std::exchange(activity_, next), next);

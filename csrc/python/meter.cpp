@@ -29,6 +29,7 @@ void bind_meter(py::module_& m) {
   py::class_<TimingCopy>(m, "Timing")
       .def_readonly("ready_at", &TimingCopy::ready_at)
       .def_readonly("tasks", &TimingCopy::tasks)
+      .def_readonly("shares", &TimingCopy::shares)
       .def_readonly("samples", &TimingCopy::samples)
       .def_readonly("collate", &TimingCopy::collate)
       .def_readonly("sending", &TimingCopy::sending)
@@ -55,6 +56,7 @@ void bind_meter(py::module_& m) {
       .def("begin", [](PyMeter& self) { self.meter().begin_samples(); })
       .def("lap", &PyMeter::lap)
       .def("end", [](PyMeter& self) { self.meter().end_samples(); })
+      .def("end_share", [](PyMeter& self) { self.meter().end_share(monotonic_seconds()); })
       .def("finish",
            [](PyMeter& self) {
              const double now = monotonic_seconds();

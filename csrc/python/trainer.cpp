@@ -2,6 +2,7 @@
 
 #include "ipc/storage_segment.h"
 #include "ipc/warm_arena.h"
+#include "python/board.h"
 #include "python/codec/leaves.h"
 #include "python/segment.h"
 
@@ -56,6 +57,12 @@ py::object Inbox::receive(std::optional<double> timeout) {
 void Inbox::interrupt() {
   interrupted_ = true;
   bell_->ring();
+}
+
+void Inbox::wake(bool all) const {
+  for (const auto& worker : workers_) {
+    if (worker->live() && worker->live()->wake() && !all) return;
+  }
 }
 
 void Inbox::begin_wait() const {
@@ -186,6 +193,7 @@ void bind_trainer(py::module_& m) {
       .def_readonly("sample_place", &WorkerStatus::sample_place)
       .def_readonly("timed_out", &WorkerStatus::timed_out)
       .def_readonly("handled_signal", &WorkerStatus::handled_signal)
+      .def_readonly("board_task", &WorkerStatus::board_task)
       .def_readonly("delay_ms", &WorkerStatus::delay_ms)
       .def_readonly("private_bytes", &WorkerStatus::private_bytes)
       .def_readonly("grown_bytes", &WorkerStatus::grown_bytes)
@@ -271,6 +279,7 @@ void bind_trainer(py::module_& m) {
       arena->trim();
     }
   });
+  bind_board(m);
 }
 
 }  // namespace shmloader

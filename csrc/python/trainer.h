@@ -42,6 +42,8 @@ class Inbox {
   // cannot be decoded, raises DecodeError(the worker's index, task_id), chained to the cause.
   py::object receive(std::optional<double> timeout);
   void interrupt();
+  // Wakes one worker that waits for a task, or all of them.
+  void wake(bool all) const;
   // These tell the workers whether the training loop is waiting. end_wait() returns true once,
   // after the first result from a worker that has been short of memory.
   void begin_wait() const;

@@ -19,18 +19,21 @@ bool PyWorkerEndpoint::await_task(double seconds) {
   const Deadline deadline(seconds);
   for (bool waited = false; !endpoint->commanded(kStop); waited = true) {
     const bool last_look = endpoint->commanded(kFinish);
-    if (endpoint->task_ready()) {
+    if (endpoint->task_ready() || (seat && seat->has_job())) {
       if (waited) spinner_.learn_from(deadline);
       return true;
     }
     endpoint->pause();
     if (spinner_.spin(deadline) || !endpoint->arm()) continue;
     if (last_look) break;
-    const int ms = deadline.remaining_ms();
+    const int patience = seat ? seat->patience_ms() : -1;
+    if (patience == 0) continue;
+    int ms = deadline.remaining_ms();
     if (ms == 0) {
       spinner_.learn_from(deadline);
       return false;
     }
+    if (patience > 0 && (ms < 0 || patience < ms)) ms = patience;
     without_gil([&] { endpoint->wait(ms); });
   }
   return true;
@@ -123,6 +126,9 @@ void bind_worker(py::module_& m) {
   worker.def("await_task", &Self::await_task).def("take_task", &Self::take_task);
   worker.def("send_plain", &Self::send_plain).def("send", &Self::send).def("flush", &Self::flush);
   worker.def("empty", &Self::empty);
+  worker.def("has_own_task", [](Self& self) {
+    return self.endpoint->commanded(kStop | kFinish) || self.endpoint->task_ready();
+  });
   worker.def("encoder", [](Self& self) { return BatchEncoder(self.endpoint); });
 
   worker.def("track", [](Self& self, py::handle indices) {

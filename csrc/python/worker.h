@@ -2,6 +2,7 @@
 // Python code that it calls.
 #pragma once
 
+#include "ipc/board_seat.h"
 #include "python/arena_alloc/zero_copy_check.h"
 
 namespace shmloader {
@@ -31,6 +32,7 @@ class PyWorkerEndpoint {
   py::object empty(const std::vector<std::int64_t>& shape, py::handle dtype);
 
   const std::shared_ptr<WorkerEndpoint> endpoint;
+  std::shared_ptr<BoardSeat> seat;  // With one, await_task() also waits for a job on the board.
 
  private:
   void check_owner() const;

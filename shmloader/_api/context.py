@@ -20,6 +20,7 @@ from shmloader._seeding.progress import Progress
 from shmloader._switches import check_switches
 
 if fallback.IS_IMPORTED:
+    from shmloader._loader.driver import Choices
     from shmloader._loader.queues import RingEvent, RingQueue
     from shmloader._loader.workers import choose_worker_count, worker_process
     from shmloader._stats.counters import Counters
@@ -49,6 +50,7 @@ class RingContext(BaseContext):
 
     __module__ = "shmloader"
     _chooses_workers = False  # Whether its loader was given num_workers="auto".
+    _chooses_prefetch = False  # Whether its loader has a seed, and was given no prefetch_factor.
     _is_stock = False  # Whether its loader was given transport="stock", and a device or a seed.
     _progress: Progress | None = None  # That of the SeededLoader for which it was made.
 
@@ -149,9 +151,8 @@ class RingContext(BaseContext):
         if not self._is_off():
             method = mp.standard_method(multiprocessing.get_context(self.get_start_method()))
             options = replace(self._options, start_method=method)
-            process = worker_process(
-                target, args, kwargs, options, self._counters, self._chooses_workers
-            )
+            choices = Choices(self._chooses_workers, self._chooses_prefetch)
+            process = worker_process(target, args, kwargs, options, self._counters, choices)
         if process is None:
             return self.get_context().Process(group, target, name, args, kwargs, daemon=daemon)
         process.name = name or process.name

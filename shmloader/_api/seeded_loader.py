@@ -43,6 +43,7 @@ class SeededLoader(HasOwnOrder, RingLoader[T]):
     @_signature_with_seed
     def __init__(self, *args: Any, seed: int, **kwargs: Any) -> None:
         self.seed = whole_seed(seed)
+        self._shmloader_chooses_prefetch = kwargs.get("prefetch_factor") is None
         super().__init__(*args, **kwargs)
         if isinstance(self.dataset, IterableDataset):
             raise ValueError(
@@ -61,6 +62,7 @@ class SeededLoader(HasOwnOrder, RingLoader[T]):
             vars(context).update(vars(given), _counters=context._counters)
             context._options = replace(given._options, seed=self.seed)
             context._progress = self._progress
+            context._chooses_prefetch = self._shmloader_chooses_prefetch
         super()._keep(context)
 
     @property

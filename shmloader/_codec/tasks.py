@@ -10,11 +10,13 @@ from shmloader._codec.pickler import reducers_are_usual
 
 def send_task(endpoint: _core.TrainerEndpoint, item: Any) -> None:
     """This never blocks. `item` may also be a notice, or the start of an epoch."""
-    if reducers_are_usual() and endpoint.send_plain(item):
-        return
+    if not (reducers_are_usual() and endpoint.send_plain(item)):
+        endpoint.send(encode_task(item))
+
+
+def encode_task(item: Any) -> _core.BatchEncoder:
     try:
-        encoder = encode(item)
+        return encode(item)
     except Exception as error:
         indices = item[1] if type(item) is tuple and len(item) >= 2 else item
         raise unsendable("indices", indices, error) from error
-    endpoint.send(encoder)

@@ -48,6 +48,12 @@ class IteratorRef:
     def reset(self, *args: Any, **kwargs: Any) -> None:
         self._class._reset(self._iterator(), *args, **kwargs)
 
+    def start_again(self, loader: Any) -> Any:
+        """Begin the epoch anew, and return its first batch. That may take a new driver."""
+        iterator: Any = self._iterator()
+        iterator._reset(loader)
+        return iterator._next_data()
+
     def turn_pinning_off(self) -> None:
         """Call this before the iterator has started its workers."""
         vars(self._iterator())["_pin_memory"] = False

@@ -10,6 +10,7 @@ import torch
 
 from shmloader._compat.driven import IteratorRef, constructors_on_stack
 from shmloader._compat.lookup import need, unsupported
+from shmloader._compat.worker_loop import loads_many_at_once
 
 WorkersIterator = need("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter")
 InProcessIterator = need("torch.utils.data.dataloader", "_SingleProcessDataLoaderIter")
@@ -35,7 +36,7 @@ def check_names(iterator: object, names: tuple[str, ...]) -> None:
 
 @dataclass(frozen=True)
 class LoaderArguments:
-    """Those of DataLoader's arguments that decide how an iterator runs."""
+    """Those of a loader's settings that decide how an iterator runs."""
 
     workers: int
     prefetch: int = 0
@@ -43,6 +44,9 @@ class LoaderArguments:
     is_stream: bool = False
     in_order: bool = True
     pins: bool = False
+    samples_in_a_task: int = 1  # That workers could share. It is 1 if we do not know.
+    is_seeded: bool = False
+    shares_work: bool = False  # Whether any free worker takes the next task.
 
 
 class LoaderIterator(IteratorRef):
@@ -69,7 +73,12 @@ class LoaderIterator(IteratorRef):
             iterator._dataset_kind == _ITERABLE,
             getattr(iterator, "_in_order", True),
             iterator._pin_memory,
+            self._samples_in_a_task(),
         )
+
+    def _samples_in_a_task(self) -> int:
+        size = getattr(getattr(self.loader, "batch_sampler", None), "batch_size", None)
+        return size if type(size) is int and not loads_many_at_once(self.dataset) else 1
 
     def is_being_constructed_here(self) -> bool:
         """Whether the iterator's `__init__` is among this thread's callers."""

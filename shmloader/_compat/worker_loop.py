@@ -1,4 +1,4 @@
-"""The private names that torch's worker loop uses. Call these functions only in a worker."""
+"""The private names that torch's worker loop uses. Only a worker may change them."""
 
 from collections.abc import Callable
 from typing import Any

@@ -8,11 +8,12 @@ The iterator owns its driver, and the driver refers to the iterator only weakly.
 """
 
 import queue
+from dataclasses import replace
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from shmloader._compat.driven import PlainDriver
-from shmloader._compat.iterator import LoaderIterator
+from shmloader._compat.iterator import LoaderArguments, LoaderIterator
 from shmloader._compat.messages import MessageShape
 from shmloader._dataset.inner import describe_inner
 from shmloader._dataset.segment import DatasetSegment, WorkerArgs
@@ -27,6 +28,7 @@ from shmloader._loader.queues import ResultQueue, RingQueue, TaskQueue
 from shmloader._loader.seeding import begin_seeded_epoch
 from shmloader._loader.tasks import TaskTable
 from shmloader._options import Options
+from shmloader._pool.board import Board, Learnt
 from shmloader._pool.diagnostics import TaskReader
 from shmloader._pool.pool import WorkerPool
 from shmloader._pool.supervisor import Supervisor
@@ -45,10 +47,17 @@ from shmloader._worker.main import main
 _SCRIPT_SECONDS = 60.0
 
 
+class Choices(NamedTuple):
+    """Which of DataLoader's settings the program has left to us."""
+
+    workers: bool
+    prefetch: bool
+
+
 class Driver(PlainDriver):
     """Make it as the iterator makes its first worker. `options.start_method` must be set.
 
-    `counters` are the context's. With `chooses_workers`, the count may change between epochs.
+    `counters` are the context's.
     """
 
     def __init__(
@@ -58,17 +67,17 @@ class Driver(PlainDriver):
         result_queue: RingQueue,
         options: Options,
         counters: Counters,
-        chooses_workers: bool,
+        choices: Choices,
     ) -> None:
         super().__init__(iterator)
         self._iterator, self._shape, self._options = iterator, shape, options
         self._method = str(options.start_method)
-        self._auto_counters = counters if chooses_workers else None
+        self._auto_counters = counters if choices.workers else None
         self._state = LoaderState.of(iterator.loader)
         self._mover = Mover(options.device) if options.device else None
         if self._mover:
             iterator.turn_pinning_off()
-        self._arguments = arguments = iterator.arguments()
+        arguments = iterator.arguments()
         all_counters = Counters.all_for(iterator.loader, counters)
 
         reader = TaskReader(
@@ -82,6 +91,13 @@ class Driver(PlainDriver):
         from_template = not arguments.persistent and gains_from_template(self._method)
         self.pool = pool = WorkerPool(
             arguments.workers, arguments.prefetch, options, all_counters, reader, from_template
+        )
+        # torchdata keeps a state for each worker, so its tasks must go where it sends them.
+        if options.seed is not None and arguments.in_order and not shape.with_state:
+            pool.board = self._new_board(arguments, choices.prefetch)
+        self._board = pool.board.native if pool.board else None
+        self._arguments = arguments = replace(
+            arguments, is_seeded=options.seed is not None, shares_work=bool(pool.board)
         )
         self._stopwatch = Stopwatch(arguments, pool)
         for each in all_counters:
@@ -102,6 +118,13 @@ class Driver(PlainDriver):
         iterator.when_gone(_shut_down, pool, self._mover)
         iterator.hand_to(self)
 
+    def _new_board(self, arguments: LoaderArguments, chooses_prefetch: bool) -> Board | None:
+        slots, learnt = arguments.workers * arguments.prefetch, Learnt(*self._state.learnt or ())
+        # The program may have set another prefetch_factor since it made the loader.
+        if not chooses_prefetch or arguments.prefetch != 2:
+            learnt = learnt._replace(window=slots)
+        return Board.if_room(self.pool.inbox, arguments.workers, slots, learnt)
+
     def _new_recovery(self, counters: list[Counters]) -> Recovery:
         pool, tasks, log = self.pool, self._tasks.open_tasks, RecoveryLog(self._iterator)
         successors = Successors(pool, self._iterator, self._method, self._dataset, self._stopwatch)
@@ -119,6 +142,8 @@ class Driver(PlainDriver):
         return process, TaskQueue(self.pool, process.handle.index, self._tasks, self._recovery)
 
     def next(self) -> Any:
+        if self._epoch and self._epoch.is_outdated() and self._iterator.loader is not None:
+            return self._iterator.start_again(self._iterator.loader)
         if self._mover:
             # The stopwatch takes the mover's time for the step's: it mostly waits for the device.
             batch = self._mover.next_batch(self._next_on_host, self._upcoming_batches)
@@ -145,6 +170,9 @@ class Driver(PlainDriver):
         self._delivered_id = self._iterator.last_in_order() if in_order else self._last_result_id
         if (task := self._tasks.deliver(self._delivered_id)) and self._recovery:
             self._recovery.deliver(task)
+        if self._board:
+            self._board.note_delivery(self._delivered_id)
+            self._state.learnt = self._board.learnt()
         self._stopwatch.leave_next()
         return batch
 
@@ -152,6 +180,8 @@ class Driver(PlainDriver):
         """The next answer of any worker, which torch keeps until its turn."""
         assert self._supervisor
         began = perf_counter()
+        if self._board and self._board.holds_back() and not self._supervisor.arrived():
+            self._board.note_starved()
         item = self._supervisor.next_result(self._check)
         if self.pool.inbox.end_wait():
             self._warn_of_shortage(self._supervisor, item)
@@ -166,7 +196,7 @@ class Driver(PlainDriver):
             if not self._epoch:
                 return self._iterator.next_indices()
             indices = self._epoch.next_indices(self._iterator.next_indices)
-            self._tasks.next_keys = tuple(self._epoch.keys)
+            self._tasks.next_keys = tuple(self._epoch.keys), self._epoch.count
             return indices
         except StopIteration:
             if not self._arguments.persistent:
@@ -239,6 +269,8 @@ class Driver(PlainDriver):
         if self._mover:
             self._mover.end_epoch()
         self._tasks.drop_batches()
+        if self._board:
+            self._board.withdraw_all()
         if self._is_between_epochs:
             # An interrupt cut the last reset short. The iterator would take the workers' answers
             # to that reset for answers to this one, and then an old epoch's batches for new ones.

@@ -12,6 +12,7 @@ _ATTRIBUTE = "_shmloader_state"
 @dataclass
 class LoaderState:
     warned_of: set[str] = field(default_factory=set)
+    learnt: tuple[int, float, float] | None = None  # By the board of its last iterator.
     progress: Progress = field(default_factory=Progress)  # Only a seeded loader has any.
 
     def __reduce__(self) -> tuple[Any, ...]:

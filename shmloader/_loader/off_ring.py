@@ -31,6 +31,8 @@ class OffRingDriver(PlainDriver):
         reference.hand_to(self)
 
     def next(self) -> Any:
+        if self._epoch and self._epoch.is_outdated() and self._loader() is not None:
+            return self._plain.start_again(self._loader())
         mover = self._mover
         batch = mover.next_batch(self._next_on_host) if mover else self._next_on_host()
         if epoch := self._epoch:

@@ -32,6 +32,6 @@ class PinnedResults:
 
     def get(self, block: bool, timeout: float) -> Any:
         while not self._items:
-            if not self._wake_up.acquire(block, timeout):
+            if not self._wake_up.acquire(timeout=timeout if block else 0):
                 raise queue.Empty
         return self._items.popleft()

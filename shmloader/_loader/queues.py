@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import Any, NoReturn, Protocol
 
 from shmloader import _core
-from shmloader._codec.tasks import send_task
 from shmloader._compat.messages import MessageShape
 from shmloader._errors import SerializationError, ShmLoaderError
 from shmloader._loader.tasks import TaskTable
@@ -119,7 +118,7 @@ class TaskQueue:
         if self._recovery:
             self._recovery.send(task)
         else:
-            send_task(self.handle.endpoint, task.to_send())
+            self._pool.send(task)
 
     def qsize(self) -> int:
         return self.handle.endpoint.status().tasks_waiting

@@ -13,7 +13,8 @@ class TaskTable:
         self._tasks: dict[int, Task] = {}  # By id, which rises.
         self._starts: list[Task] = []  # Of the next epoch. Persistent workers answer those too.
         self._arrived: dict[int, Task] = {}  # Those that hold a batch, in the order of arrival.
-        self.next_keys: tuple[Any, ...] = ()  # For the task that torch is about to put.
+        # With a seed, the keys and the number of samples of the task that torch is about to put.
+        self.next_keys: tuple[tuple[Any, ...], int] = (), 0
 
     def add(self, task: Task) -> None:
         if task.id is None:
@@ -22,7 +23,8 @@ class TaskTable:
         if self._starts:
             # Ids begin again. Every worker has answered its start, and so all before that.
             self._tasks, self._starts = {}, []
-        self._tasks[task.id], task.keys = task, self.next_keys
+        task.keys, task.samples = self.next_keys
+        self._tasks[task.id] = task
 
     def open_tasks(self) -> list[Task]:
         return [*self._tasks.values(), *self._starts]

@@ -12,7 +12,7 @@ from shmloader._compat.messages import MessageShape
 from shmloader._dataset.segment import DatasetSegment, WorkerArgs
 from shmloader._errors import ShmLoaderError, warn
 from shmloader._loader.auto_workers import adjust_workers
-from shmloader._loader.driver import Driver
+from shmloader._loader.driver import Choices, Driver
 from shmloader._loader.queues import ResultQueue, RingEvent, RingQueue, TaskQueue
 from shmloader._loader.seeding import seed_for
 from shmloader._options import Options
@@ -39,7 +39,7 @@ def worker_process(
     kwargs: dict[str, Any],
     options: Options,
     counters: Counters,
-    chooses_workers: bool,
+    choices: Choices,
 ) -> RingProcess | None:
     """The process that will run `loop`. None if no argument is a queue of ours."""
     given = (*args, *kwargs.values())
@@ -60,7 +60,7 @@ def worker_process(
         options = options_for(options, shape, iterator_is_known=bool(found))
         if found:
             iterator = LoaderIterator(*found)
-            driver = Driver(iterator, shape, results, options, counters, chooses_workers)
+            driver = Driver(iterator, shape, results, options, counters, choices)
             # The iterator owns its driver, which the pin thread must not keep alive.
             results.owner, done.pool = weakref.proxy(driver), driver.pool
         else:

@@ -34,6 +34,7 @@ class TaskReader:
     is_stream: bool = False
     why_copied: Callable[[], str] = lambda: ""
     describe_inner: Callable[[Any], str] = lambda index: ""
+    on_board: Callable[[int], Any] = lambda task_id: None
 
 
 @dataclass(frozen=True)
@@ -180,7 +181,8 @@ def _activity(handle: WorkerHandle, tasks: TaskReader, spares: Sequence[Any]) ->
         return Activity("while idle, waiting for a task")
     doing, place = f"while {status.phase.name.lower()}", status.sample_place
     try:
-        task = handle.endpoint.current_task()
+        board_id = status.board_task - 1
+        task = tasks.on_board(board_id) if board_id >= 0 else handle.endpoint.current_task()
         task = task[:2] if type(task) is tuple else task  # Without the keys of a seed.
         text, indices = f"{doing} {tasks.describe(task)}", tasks.indices(task) or []
     except Exception as error:

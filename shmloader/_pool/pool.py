@@ -1,6 +1,6 @@
 """The workers of one iterator: their processes, their segments and their failures.
 
-Neither this module nor any that it imports knows of torch. The driver connects it to a DataLoader.
+It knows nothing of torch's iterator. The driver connects it to a DataLoader.
 """
 
 import copy
@@ -9,15 +9,19 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from shmloader import _core
+from shmloader._codec.tasks import send_task
 from shmloader._compat.mp import Inherited
 from shmloader._errors import ShmLoaderError
 from shmloader._options import Options
 from shmloader._os import cores, files, memory
 from shmloader._pool import diagnostics
+from shmloader._pool.board import Board
 from shmloader._pool.sizing import allocate_arena, allocate_claims, allocate_segment
+from shmloader._pool.task import Task
 from shmloader._start.methods import create_process
 from shmloader._start.process import GRACE_SECONDS, RingProcess
 from shmloader._start.ranks import local_ranks
@@ -49,6 +53,7 @@ class WorkerPool:
     ) -> None:
         self.processes: list[RingProcess] = []
         self.inbox = _core.Inbox(from_template)
+        self.board: Board | None = None  # Set before the first worker is added, if at all.
         self._counters = counters
         self.is_shut_down = False
         # Only copies of it are raised, as its traceback would keep the iterator alive.
@@ -111,6 +116,7 @@ class WorkerPool:
             files=self._inherited_files(start_method, anew=in_place_of is not None),
             options=self._options,
             claims=Inherited(claims.fileno()) if claims else None,
+            board=self.board.config() if self.board else None,
         )
         process = create_process(start_method, self._from_template, main, config, *arguments)
         process.adopt(handle)
@@ -145,6 +151,12 @@ class WorkerPool:
         if self._has_begun:  # For the first epoch, the count is from before the workers started.
             self._oom_kills = memory.host_memory().oom_kills()
         self._has_begun = True
+
+    def send(self, task: Task) -> None:
+        """This never blocks."""
+        task.is_on_board = self.board is not None and self.board.post(task)
+        if not task.is_on_board:
+            send_task(self.processes[task.given_to].handle.endpoint, task.to_send())
 
     def receive(self, timeout: float | None) -> Any:
         """The next result from any worker, or None. A failure is kept for `check` to raise."""
@@ -185,8 +197,11 @@ class WorkerPool:
 
     def describe_death(self, process: RingProcess, spares: Sequence[Any] = ()) -> diagnostics.Death:
         return diagnostics.describe_death(
-            process, self.processes, self._tasks, self._oom_kills, spares
+            process, self.processes, self._reader(), self._oom_kills, spares
         )
+
+    def _reader(self) -> diagnostics.TaskReader:
+        return replace(self._tasks, on_board=self.board.native.task) if self.board else self._tasks
 
     @property
     def is_inherited(self) -> bool:
@@ -205,6 +220,10 @@ class WorkerPool:
         running = (it for it in self.processes if not (it.handle.may_exit or it.handle.is_vacant))
         return [process for process in running if not process.handle.endpoint.drained()]
 
+    def has_work(self) -> bool:
+        # In this order: a task leaves the board only through a worker that is busy by then.
+        return bool((self.board and self.board.native.has_unsettled()) or self.busy_workers())
+
     def worker_cores(self) -> set[int]:
         """The cores on which any running worker may run."""
         pids = [it.pid for it in self.processes if it.pid and not it.handle.may_exit]
@@ -217,7 +236,7 @@ class WorkerPool:
         return diagnostics.describe_growth(statuses, self._tasks) if is_due else ""
 
     def describe_busy_workers(self) -> str:
-        text = diagnostics.describe_workers(self.busy_workers(), self._tasks)
+        text = diagnostics.describe_workers(self.busy_workers(), self._reader())
         if self._has_replaced:
             text += "\nA worker that has died may have held a lock which the others wait for."
         return text

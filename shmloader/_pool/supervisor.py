@@ -103,13 +103,13 @@ class Supervisor:
                 worked = max(cpu - cpu_before, 0.0)
                 waited += min(woke - slept_from, seconds + worked + _OVERSLEEP_SECONDS)
                 seconds = self._watch_clock(waited)
-                if echo is None and not self._pool.busy_workers():
+                if echo is None and not self._pool.has_work():
                     self._put((echo := _Echo(), None))
                 continue
             if type(item[0]) is not _Echo:
                 return item
             if item[0] is echo:
-                if not self._pool.busy_workers():
+                if not self._pool.has_work():
                     return None
                 echo = None  # A worker has been replaced meanwhile.
 

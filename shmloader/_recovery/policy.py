@@ -109,7 +109,7 @@ class Recovery:
                 return  # The worker would not answer it.
             task.is_owed = True
         try:
-            send_task(self._pool.processes[task.given_to].handle.endpoint, task.to_send())
+            self._pool.send(task)
         except Exception:
             task.is_owed = False
             raise
@@ -119,7 +119,8 @@ class Recovery:
             send_task(handle.endpoint, notice)
 
     def _owed_by(self, worker: int) -> list[Task]:
-        return [task for task in self._open_tasks() if task.is_owed and task.given_to == worker]
+        owed = (task for task in self._open_tasks() if task.is_owed and not task.is_on_board)
+        return [task for task in owed if task.given_to == worker]
 
     def unwrap(self, item: Any) -> Any:
         """The result as the iterator expects it, or None. The pin thread may call this."""
@@ -132,10 +133,16 @@ class Recovery:
         with self._lock:
             if report and report.generation != self._journals[worker].generation:
                 return None  # Its worker has been replaced, so it will come again.
-            self._note_answer(self._shape.task_id(item), worker, report)
+            task_id = self._shape.task_id(item)
+            if self._pool.board and not self._is_owed(task_id):
+                return None  # A successor and a worker that had shared this task have both done it.
+            self._note_answer(task_id, worker, report)
             if isinstance(data, EndOfIterable):
                 self._note_end_of_stream(worker)
         return label, data
+
+    def _is_owed(self, task_id: int | None) -> bool:
+        return task_id is None or any(it.is_owed for it in self._open_tasks() if it.id == task_id)
 
     def _note_answer(self, task_id: int | None, worker: int, report: Report | None) -> None:
         journal, own = self._journals[worker], self._owed_by(worker)
@@ -168,7 +175,9 @@ class Recovery:
         worker = process.handle.index
         if process.handle.endpoint.has_results():
             return  # Those are received first.
-        if not self._owed_by(worker):
+        self._take_back_from_board(worker)
+        is_needed = any(task.is_owed and task.is_on_board for task in self._open_tasks())
+        if not is_needed and not self._owed_by(worker):
             process.handle.is_vacant = True
             return  # It is replaced when it gets a task.
         death = self._pool.describe_death(process, self._spares.indices)
@@ -187,6 +196,14 @@ class Recovery:
         for counters in self._counters:
             counters.restarts += 1
         self._log.restart(death.details)
+
+    def _take_back_from_board(self, worker: int) -> None:
+        """Its successor will load each task whole in which a dead worker had a part."""
+        ids = self._pool.board.native.withdraw_from(worker) if self._pool.board else []
+        with self._lock:
+            for task in self._open_tasks():
+                if task.is_on_board and task.id in ids:
+                    task.is_on_board, task.given_to = False, worker
 
     def _replace(self, worker: int) -> None:
         with self._lock:

@@ -27,7 +27,6 @@ class ForgivingLoader(SampleLoader):
 
     def __init__(self, endpoint: _core.WorkerEndpoint, config: WorkerConfig) -> None:
         super().__init__(endpoint, config)
-        self._skips = config.options.max_bad_samples > 0
         self._random = RandomStates()
         self.states: States = {}  # At the start of the task. With a seed, none are needed.
         self.fatal: set[Any] = set()  # The keys of indices that have killed a worker in this epoch.
@@ -71,7 +70,8 @@ class ForgivingLoader(SampleLoader):
         self.spent.free()
         wanted = list_of(indices, self._batched)
         self._candidates, self._task, self._errors = wanted + self.spares, indices, {}
-        self.meter.begin()
+        if self.ready is None:
+            self.meter.begin()
         if self.is_suspect:
             for position in range(len(wanted)):
                 if not self._is_bad(position):
@@ -87,6 +87,7 @@ class ForgivingLoader(SampleLoader):
             self._endpoint.end_sample()
             if self._failures == failures:
                 self.meter.end()
+                self.ready = None
                 return samples if self._batched else samples[0]
             del samples
             self._rewind()
@@ -97,6 +98,13 @@ class ForgivingLoader(SampleLoader):
 
     def _index_at(self, position: int, indices: Any) -> Any:
         return self._candidates[position] if self._chosen else super()._index_at(position, indices)
+
+    def load_claimed(self, indices: Any, first: int, seat: _core.BoardSeat) -> dict[int, Any]:
+        self._chosen = []
+        return super().load_claimed(indices, first, seat)
+
+    def _is_fatal(self, index: Any) -> bool:
+        return bool(self.fatal) and index_key(index) in self.fatal
 
     def _is_bad(self, position: int) -> bool:
         if not (self.fatal or self._errors):
@@ -127,13 +135,16 @@ class ForgivingLoader(SampleLoader):
         if not self._is_bad(position):
             self._endpoint.begin_sample(position)
             try:
+                if self.ready and place == position:
+                    return self._ready_or_new(dataset, self._candidates[position], place)
                 return self._one(dataset, self._candidates[position], place)
             except StopIteration:
                 raise
             except Exception:
                 self._note_failure(position)
             finally:
-                self.meter.lap(self._candidates[position])
+                if self.ready is None:
+                    self.meter.lap(self._candidates[position])
         return None
 
     def _load_at_once(self, dataset: Any, indices: Any) -> Any:
@@ -183,6 +194,6 @@ class ForgivingLoader(SampleLoader):
 
     def _note_failure(self, position: int) -> None:
         index = self._candidates[position]
-        error = SampleError(self._worker, f"While loading {self.describe([index])}")
+        error = SampleError(self.worker, f"While loading {self.describe([index])}")
         self._errors.setdefault(index_key(index), []).append(error)
         self._failures += 1

@@ -29,6 +29,7 @@ class Step(NamedTuple):
     """One task."""
 
     indices: Any
+    samples: int
     first: int  # The position of its first sample.
     # These two say how far the epoch has come after it.
     position: int
@@ -120,7 +121,7 @@ class Order(Samplers):
             if digest is not None:
                 digest = _digest(indices if self.is_batched else [indices], digest)
             position += self.ranks * (1 if self._items_are_batches else count)
-            yield Step(indices, first + self.rank, position, digest)
+            yield Step(indices, count, first + self.rank, position, digest)
             first += self.ranks * count
 
     def _open_known(self, key: str, position: int) -> Iterator[Any]:

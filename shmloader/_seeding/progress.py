@@ -96,9 +96,11 @@ class Epoch:
         self._steps: Iterator[tuple[Step | None, bool]] | None = None
         if order is not None:
             self._steps = self._steps_of(order, self._name, start, is_over)
+        self._told, self._is_begun = start.sampler_epoch, order is None or progress.is_restored
         self._samples = self.taken = 0  # How many samples and tasks have been taken.
         self._places: dict[int, Place] = {}  # By task, where we are once it is delivered.
-        self.keys = Keys(self._name, 0, 1)  # Of the task that was taken last.
+        # The keys and the number of samples of the task that was taken last.
+        self.keys, self.count = Keys(self._name, 0, 1), 0
 
     @property
     def spares(self) -> list[Any] | None:
@@ -115,6 +117,14 @@ class Epoch:
             step = following
         yield step, True
 
+    def is_outdated(self) -> bool:
+        """Whether `set_epoch` has come between `iter()` and this, the first `next()`.
+
+        Lightning does that after a checkpoint from an epoch's end, and then loads no state.
+        """
+        is_begun, self._is_begun = self._is_begun, True
+        return not is_begun and self._samplers.epoch.get() != self._told
+
     def next_indices(self, from_the_sampler: Callable[[], Any]) -> Any:
         samplers = self._samplers
         if self._steps is None:
@@ -127,10 +137,12 @@ class Epoch:
                 is_over = self.start.finished_sampler_epoch is not None
                 self._progress.note(self, self.start if is_over else self._end())
                 raise StopIteration
-            indices, first, position, digest = step
+            if not self.taken:
+                self._told = samplers.epoch.get()  # A sampler may count its own epochs.
+            indices, count, first, position, digest = step
             place = self.start._replace(position=position, digest=digest)
             self._places[self.taken] = self._end() if is_last else place
-        self.keys = Keys(self._name, first, samplers.ranks)
+        self.keys, self.count = Keys(self._name, first, samplers.ranks), count
         self.taken += 1
         return indices
 

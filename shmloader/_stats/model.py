@@ -2,7 +2,7 @@
 
 The replay follows torch's iterator: the workers get the tasks in turn, the trainer takes the
 batches in order, and it sends one task for each batch that it takes. The time is then at least what
-the cores need for all the work.
+the cores need for all the work. With a seed, any free worker takes the next task or sample instead.
 """
 
 import itertools
@@ -18,6 +18,9 @@ from shmloader._stats.stopwatch import RECENT
 _MOST_WORKERS, _MOST_PREFETCH = 64, 64
 # What a batch costs the trainer once it comes from a worker.
 _RECEIVING_SECONDS = 30e-6
+_SEEDING_SECONDS = 12e-6  # For a sample.
+# Workers share only samples that take far longer than copying them does.
+_LEAST_SHARED_SECONDS, _SHARED_SECONDS_PER_BYTE = 200e-6, 2e-9
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,9 @@ class Pipeline:
     # The latest tasks and steps, each as a multiple of their mean.
     tasks: tuple[float, ...]
     steps: tuple[float, ...]
+    # Among how many workers a task can be shared. With 0, it is for the worker that torch chose.
+    parts: int
+    slowest_sample: float
 
     @property
     def work(self) -> float:
@@ -55,13 +61,22 @@ class Pipeline:
             return self.work + self.io + self.step + self.sampler + self.receiving
         tasks, steps = itertools.cycle(self.tasks), itertools.cycle(self.steps)
         load, ahead = self.work + self.io, self.workers * self.prefetch
+        usual = load * statistics.median(self.tasks)
         length, now = min(self.epoch, RECENT), 0.0
         for _ in range(epochs := math.ceil(RECENT / length)):
             free_at, sent_at = [now] * self.workers, [now] * ahead
             for number in range(length):
-                worker = number % self.workers
-                free_at[worker] = max(free_at[worker], sent_at[number]) + load * next(tasks)
-                now = max(now, free_at[worker]) + self.receiving + self.sampler
+                seconds = load * next(tasks)
+                if self.parts > 1:
+                    # All the workers are then one pool, but nobody can help with a slow sample.
+                    start = max(free_at[0], sent_at[number])
+                    free_at[0] = start + seconds / self.workers
+                    longest = min(max(seconds - usual, 0), self.slowest_sample)
+                    ready_at = max(free_at[0], start + longest + min(seconds, usual) / self.parts)
+                else:
+                    worker = free_at.index(min(free_at)) if self.parts else number % self.workers
+                    ready_at = free_at[worker] = max(free_at[worker], sent_at[number]) + seconds
+                now = max(now, ready_at) + self.receiving + self.sampler
                 sent_at.append(now)
                 now += self.step * next(steps)
         return max(now / length / epochs, self.core_bound)
@@ -105,15 +120,32 @@ class Model:
             sampler=times.sampler / batches,
             receiving=times.receiving / batches,
             trainer_cpu=trainer_cpu / batches,
-            tasks=_relative([seconds for _, seconds in record.tasks]),
+            # Where workers have shared tasks, those times are of parts of batches.
+            tasks=_relative([] if latest["shares"] else [seconds for _, seconds in record.tasks]),
             steps=_relative(record.steps),
+            parts=0,
+            slowest_sample=max((it.seconds for it in self.notes if not it.timed_out), default=0.0),
         )
+        if arguments.shares_work:
+            self.now = replace(self.now, parts=self._parts_with_a_seed())
         self._seconds_now = self.now.seconds()
         # Prefetched batches and other workers hide some of a death from the trainer. The rest is
         # a wait that the tasks which were finished do not explain.
         unexplained = times.total - times.startup - self._seconds_now * batches
         self.lost = max(min(times.lost, times.waiting, unexplained), 0)
         self.running = times.total - times.startup - self.lost
+
+    def _parts_with_a_seed(self) -> int:
+        samples = self.arguments.samples_in_a_task
+        least = _LEAST_SHARED_SECONDS * samples + _SHARED_SECONDS_PER_BYTE * self._batch_bytes
+        return samples if self.now.cpu + self.now.io > least else 1
+
+    def gain_by_a_seed(self) -> float:
+        arguments = self.arguments
+        if arguments.is_seeded or arguments.is_stream or not arguments.in_order:
+            return 1.0
+        cpu = self.now.cpu + _SEEDING_SECONDS * arguments.samples_in_a_task
+        return self.gain(parts=self._parts_with_a_seed(), cpu=cpu)
 
     @property
     def is_core_bound(self) -> bool:
@@ -149,7 +181,8 @@ class Model:
             math.ceil(self.host.cores),
             *(1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64),
         }
-        most = max(min(_MOST_WORKERS, self.now.epoch), self.arguments.workers)
+        useful = self.now.epoch * (self.now.parts or 1)
+        most = max(min(_MOST_WORKERS, useful), self.arguments.workers)
         possible = (
             n
             for n in sorted(counts)

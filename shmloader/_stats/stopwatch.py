@@ -16,7 +16,7 @@ from shmloader._stats.threads import ThreadWatch
 
 # How many of the latest steps and tasks are kept.
 RECENT = 512
-_TOTALS = ("tasks", "samples", "collate", "sending")
+_TOTALS = ("tasks", "shares", "samples", "collate", "sending")
 _PROBED = [
     f"{part}_{what}" for part in ("samples", "collate") for what in ("probed", "io", "core_wait")
 ]
@@ -199,10 +199,12 @@ class Stopwatch:
         for timing in timings:
             totals.update({name: getattr(timing, name) for name in _TOTALS})
             totals.update(dict(zip(_PROBED, timing.probed(), strict=True)))
+        totals["tasks"] -= totals["shares"]  # So that each batch counts once.
         endpoints = (it for it in self._timed.copy() if isinstance(it, _core.TrainerEndpoint))
         totals["receiving"] = sum(it.receiving_seconds() for it in endpoints)
         # If every worker's first batch is slow, the dataset opens something on first use.
-        if len(timings) > 1 and (later := totals["tasks"] - len(timings)) > 0:
+        later = totals["tasks"] - len(timings)
+        if len(timings) > 1 and later > 0 and not totals["shares"]:
             firsts = [timing.first_samples for timing in timings]
             usual = (totals["samples"] - sum(firsts)) / later
             if min(firsts) > 5 * usual:

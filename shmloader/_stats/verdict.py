@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from shmloader._slowest import slowest_of
 from shmloader._stats import Bottleneck, describe_sample, format_time
@@ -25,17 +26,37 @@ def judge(model: Model, is_streamed: bool) -> Advice:
             f"The loader keeps up: {waits}. The training step is the bottleneck, so speed that "
             "up, and expect little from any change to the loader.",
         )
-    first = None
+    first, seed = None, _seed(model).advice(times.total)
     for finding in filter(None, _findings(model, waits, is_streamed)):
         if advice := finding.advice(times.total):
-            return advice
+            more = [seed.text] if seed else []
+            return replace(advice, text=" ".join([advice.text, *more, *_cache(model, advice)]))
         first = first or finding
+    if seed:
+        return replace(seed, text=f"The workers are the bottleneck: {waits}. {seed.text}")
     no_cure = "no single change to the loader is likely to gain a tenth"
     if first and share >= 0.5:
         return Advice(first.bottleneck, f"{first.text}. But {no_cure}.")
     return Advice(
         "training", f"Most of the time goes to the training step: {waits}, but {no_cure}."
     )
+
+
+def _seed(model: Model) -> Finding:
+    text = "Some workers are idle while the trainer waits for another"
+    change = (
+        "If a sample depends only on its index and its random draws, pass seed= so that any free "
+        "worker loads any sample"
+    )
+    return Finding("straggler", text, [Change(change, model.gain_by_a_seed(), {"seed": 0})])
+
+
+def _cache(model: Model, advice: Advice) -> list[str]:
+    now = model.now
+    is_repeated = model.record.totals["epochs"] > 1 and not model.arguments.is_stream
+    if advice.bottleneck == "cpu" and is_repeated and now.cpu > (now.work + now.trainer_cpu) / 2:
+        return ["If each epoch decodes the same files, shmloader.SharedCache can do that once."]
+    return []
 
 
 def _findings(model: Model, waits: str, is_streamed: bool) -> Iterator[Finding | None]:

@@ -22,6 +22,12 @@ class Placeholder(enum.Enum):
 
 
 @dataclass(frozen=True)
+class BoardConfig:
+    file: Inherited
+    shape: tuple[int, int]  # Its numbers of workers and of slots.
+
+
+@dataclass(frozen=True)
 class WorkerConfig:
     segment: Inherited
     own_bell: list[Inherited]
@@ -39,9 +45,9 @@ class WorkerConfig:
     # The files in which it may need an offset of its own. None leaves the worker to find them.
     files: list[files.ReadOnlyFile] | None
     options: Options
-    claims: (
-        Inherited | None
-    )  # Where a worker that can be replaced records the blocks that it holds.
+    # Where a worker that can be replaced records the blocks that it holds.
+    claims: Inherited | None
+    board: BoardConfig | None
 
     def connect(self, owned_bytes: Callable[[list[Any]], int]) -> _core.WorkerEndpoint:
         own, trainers = ([end.fd for end in bell] for bell in (self.own_bell, self.trainer_bell))

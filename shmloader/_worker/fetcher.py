@@ -13,7 +13,7 @@ from shmloader._compat import worker_loop
 from shmloader._compat.collate import default_collate
 from shmloader._compat.messages import ExceptionWrapper
 from shmloader._errors import ShmLoaderError
-from shmloader._worker.samples import SampleLoader
+from shmloader._worker.samples import Relayed, SampleLoader
 
 
 @dataclass
@@ -32,6 +32,8 @@ class Fetching:
     def own_error(self, data: Any) -> Any:
         """Our account of an error that the worker loop has caught, or else `data`."""
         error, self.error = self.error, None
+        if error and isinstance(data, ExceptionWrapper) and data.exc_type is Relayed:
+            return error
         # Other code may have caught our error, and then raised another.
         if error and isinstance(data, ExceptionWrapper) and data.exc_msg.endswith(error.last_line):
             error.exc_msg = data.exc_msg

@@ -26,6 +26,7 @@ from shmloader._worker.handlers import watch_handlers
 from shmloader._worker.pacing import Pacer
 from shmloader._worker.queues import ResultQueue, TaskQueue
 from shmloader._worker.samples import SampleLoader
+from shmloader._worker.sharing import SharingQueue
 
 
 class Recovers(Protocol):
@@ -116,7 +117,12 @@ def _queues(
     )
     fetching = Fetching(endpoint, index, samples, collate_to_send, config.options.watches_samples)
     fetching.install()
-    tasks = TaskQueue(endpoint, Pacer(endpoint, config, samples.spent), samples)
+    pacer = Pacer(endpoint, config, samples.spent)
+    tasks = (
+        SharingQueue(endpoint, pacer, samples, config.board)
+        if config.board
+        else TaskQueue(endpoint, pacer, samples)
+    )
     results = ResultQueue(fetching, shape, reports=recovery is not None)
     if recovery is None:
         return tasks, results

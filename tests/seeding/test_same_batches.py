@@ -188,6 +188,13 @@ def test_two_iterators_at_once_differ_and_an_unused_one_costs_no_epoch():
     assert pairs == list(zip(first, second, strict=True))
 
 
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+def test_set_epoch_between_iter_and_next(settings):
+    batches = iter(loader := seeded(**settings))
+    loader.sampler.set_epoch(1)
+    assert [list(map(plain, batches)), *epochs(loader, 1)] == epochs(seeded(), 3)[1:]
+
+
 def test_a_loader_made_for_each_epoch_follows_set_epoch():
     def epoch(number):
         loader = seeded()

@@ -27,9 +27,7 @@ class Pictures:
                 monai.transforms.OneOf([monai.transforms.RandRotate90(1), torch.neg]),
             ]
         )
-        self.alone = monai.transforms.RandShiftIntensity(
-            5, prob=1
-        )  # It uses its class's generator.
+        self.alone = monai.transforms.RandShiftIntensity(5, prob=1)  # With its class's generator.
 
     def __len__(self):
         return 12
