@@ -56,4 +56,7 @@ def finish(path: Path, settings: Row, rows: Sequence[Row], tables: Iterable[str]
     host = describe_host() | {"open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[0]}
     path.write_text(json.dumps({"host": host, **settings, "results": rows}, indent=1) + "\n")
     print("\n\n".join(filter(None, [title(host), *tables, "\n".join(failures(rows))])))
-    return int(any(r["values_match"] is False or "error" in r["contenders"]["ring"] for r in rows))
+    rings = [row["contenders"].get("ring", {}) for row in rows]
+    return int(
+        any(row["values_match"] is False for row in rows) or any("error" in it for it in rings)
+    )

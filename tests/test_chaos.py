@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from support.fresh import environment
 
 CHAOS = Path(__file__).parents[1] / "verify" / "chaos.py"
@@ -23,8 +24,9 @@ def test_no_wrong_batch_hang_or_leak_under_random_faults():
         assert counts[name] > 0, name
 
 
-def test_no_batch_changes_when_workers_are_killed_and_replaced():
-    command = [sys.executable, CHAOS.with_name("chaos_restarts.py"), "--restarts", "100"]
+@pytest.mark.parametrize("more", [[], ["--seeded"]], ids=str)
+def test_no_batch_changes_when_workers_are_killed_and_replaced(more):
+    command = [sys.executable, CHAOS.with_name("chaos_restarts.py"), "--restarts", "100", *more]
     run = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=110)
     assert run.returncode == 0, run.stderr
     assert "Traceback" not in run.stderr, run.stderr

@@ -3,6 +3,9 @@
 Each round runs a loader with random settings twice: on stock and undisturbed, and then on the ring
 while a thread kills its workers. Every sample draws from all three global generators, and from
 one of each kind that the dataset holds.
+
+With --seeded, the loaders have a seed and their samples are slow, so workers are killed while they
+load for each other. The run is also resumed at random steps, each time with other settings.
 """
 
 from __future__ import annotations
@@ -47,13 +50,14 @@ LARGEST_SAMPLE = 256 * KiB
 
 
 class Samples:
-    def __init__(self, length: int, size: int) -> None:
-        self.length, self.size = length, size
+    def __init__(self, length: int, size: int, seconds: float = 0.0001) -> None:
+        # Without a sleep, a worker is hardly ever killed at a sample.
+        self.length, self.size, self.seconds = length, size, seconds
         self.own: Any = [random.Random(1), np.random.default_rng(2), np.random.RandomState(3)]
         self.lazy: torch.Generator | None = None
 
     def sample(self, index: int) -> Any:
-        time.sleep(0.0001)  # Without it, a worker is hardly ever killed at a sample.
+        time.sleep(self.seconds)
         self.lazy = self.lazy or torch.Generator().manual_seed(4)
         own = sum(it.random() for it in self.own) + torch.rand(1, generator=self.lazy)
         return index, random.gauss(0, 1), np.random.rand(), torch.rand(self.size // 4), own
@@ -160,6 +164,48 @@ def one_round(rng: random.Random, counts: collections.Counter[str]) -> None:
     counts[kind.__name__] += 1
 
 
+def one_seeded_round(rng: random.Random, counts: collections.Counter[str]) -> None:
+    batch_size, size = rng.randint(3, 8), rng.choice([64, 20 * KiB, LARGEST_SAMPLE])
+    seed, length = rng.getrandbits(32), BATCHES // 3 * batch_size - 1
+
+    def loader(seconds: float, **options: Any) -> Any:
+        dataset = Indexed(length, size, seconds)
+        return shmloader.make_loader(dataset, batch_size, True, seed=seed, **options)
+
+    faulthandler.dump_traceback_later(2 * HANG_SECONDS, exit=True)
+    alone = loader(0)
+    expected = [checksum(batch) for _ in range(EPOCHS) for batch in alone]
+    got: list[int] = []
+    state = loader(0).state_dict()
+    while len(got) < len(expected):
+        options: dict[str, Any] = {
+            "num_workers": rng.randint(2, 6),
+            "prefetch_factor": rng.choice([None, 1, 1]),
+            "persistent_workers": rng.random() < 0.5,
+            "pin_memory": rng.random() < 0.3,
+            "ring_bytes": rng.choice([None, None, None, 4 * MiB]),
+        }
+        ring = loader(0.003, multiprocessing_context="fork", max_restarts=10**6, **options)
+        ring.load_state_dict(json.loads(json.dumps(state)))
+        stop_at = min(len(got) + rng.randint(1, 2 * BATCHES // 3), len(expected))
+        while len(got) < stop_at:
+            got.append(checksum(next(batches := iter(ring))))
+            with contextlib.closing(Killer(batches, rng, counts)) as killer:
+                for batch in itertools.islice(batches, stop_at - len(got)):
+                    got.append(checksum(batch))
+                    killer.delivered += 1
+            del batches, killer
+        if got != expected[: len(got)]:
+            raise Failure(f"the batches differ with {batch_size=}, {size=}, {options}")
+        state, stats = ring.state_dict(), shmloader.stats(ring)
+        if stats.high_water_bytes > 40 * batch_size * (size + 16 * KiB):
+            raise Failure(f"blocks have leaked, {stats.high_water_bytes} bytes, with {options}")
+        counts["restarts"] += stats.restarts
+        counts["shares of a batch"] += ring._shmloader_counters.read().record.totals["shares"]
+        counts["resumes"] += 1
+    counts["batches"] += len(got)
+
+
 def settled_footprint() -> dict[str, int]:
     drop_torchs_exit_hooks()
     gc.collect()
@@ -172,7 +218,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--restarts", type=int, default=1000, help="replace so many workers")
+    parser.add_argument("--seeded", action="store_true", help="give the loaders a seed")
     args = parser.parse_args()
+    run_round = one_seeded_round if args.seeded else one_round
 
     torch.set_num_threads(1)
     pretend_accelerator()
@@ -185,7 +233,7 @@ def main() -> None:
     before = settled_footprint()
     try:
         while counts["restarts"] < args.restarts:
-            one_round(random.Random(f"{args.seed}/{counts['rounds']}"), counts)
+            run_round(random.Random(f"{args.seed}/{counts['rounds']}"), counts)
             counts["rounds"] += 1
         # A thread is listed for a moment after its join.
         deadline = time.monotonic() + 5

@@ -138,6 +138,9 @@ class _Resuming:
     def __len__(self) -> int:
         return len(self._loader)
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_iterator"), name)
+
     def __next__(self) -> Any:
         if self._iterator is None:
             loader = self._loader

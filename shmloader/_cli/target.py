@@ -71,6 +71,18 @@ def _needs_arguments(function: Any) -> bool:
     return False
 
 
+def with_a_seed(source: Any, batch_size: int, workers: int) -> DataLoader[Any] | None:
+    """None if a seed cannot be added, or would change nothing about who loads what."""
+    loader: Any = variant(source, batch_size, "ring", workers)
+    context = loader.multiprocessing_context
+    if workers < 2 or isinstance(loader.dataset, IterableDataset):
+        return None
+    if context._options.seed is not None or isinstance(loader, shmloader.SeededLoader):
+        return None
+    loader.multiprocessing_context = shmloader.RingContext(**vars(context._options) | {"seed": 0})
+    return loader  # type: ignore[no-any-return]
+
+
 def variant(
     source: Any, batch_size: int, transport: Literal["ring", "stock"], workers: int
 ) -> DataLoader[Any]:

@@ -71,6 +71,9 @@ class Pacer:
         self._waits.clear()
         endpoint.note_delay(0)
         self._spent.free()
+        # Any worker may collate the next batch, so each would come to keep a batch's worth.
+        if self._config.board and endpoint.batch_bytes() >= _SMALL_BATCH:
+            memory.trim_heap()
         while not endpoint.await_task(min(until - monotonic(), _EXPIRY_SECONDS)):
             if monotonic() >= until:
                 raise queue.Empty

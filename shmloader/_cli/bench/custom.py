@@ -5,7 +5,7 @@ from typing import Any
 
 from shmloader._cli.bench.measure import Progress, checksums, race
 from shmloader._cli.bench.standard import summarize
-from shmloader._cli.target import variant
+from shmloader._cli.target import variant, with_a_seed
 
 _DEFAULT_BATCHES = 100
 
@@ -22,8 +22,12 @@ def run_custom(
     limit = batches or _DEFAULT_BATCHES
     make = functools.partial(variant, source, batch_size, workers=workers)
     stock, ring = functools.partial(make, "stock"), functools.partial(make, "ring")
-    results = race({"stock": stock, "ring": ring}, rounds=rounds, progress=progress, limit=limit)
-    row = {
+    contenders: dict[str, Any] = {"stock": stock, "ring": ring}
+    if with_a_seed(source, batch_size, workers) is not None:
+        contenders["seed"] = functools.partial(with_a_seed, source, batch_size, workers)
+    results = race(contenders, rounds=rounds, progress=progress, limit=limit)
+    seeded = results.pop("seed", None)  # Its draws are not stock's, so its values are not compared.
+    row: dict[str, Any] = {
         "workload": target,
         "workers": workers,
         "persistent_workers": workers > 0 and getattr(source, "persistent_workers", True),
@@ -31,7 +35,19 @@ def run_custom(
     } | summarize(results, "stock")
     if row["values_match"] is False and checksums(stock(), limit) != results["stock"].checksums:
         row["values_match"] = None  # Stock does not agree with itself.
-    return row | {"verdict": _verdict(row)}
+    if seeded:
+        row["contenders"]["seed"] = seeded.as_json()
+    return row | {"verdict": _verdict(row) + _gain_by_a_seed(row["contenders"])}
+
+
+def _gain_by_a_seed(results: dict[str, Any]) -> str:
+    ring, seeded = results["ring"], results.get("seed", {})
+    if "rounds_ms" not in ring or "rounds_ms" not in seeded:
+        return ""
+    gain = ring["ms_per_batch"] / seeded["ms_per_batch"]
+    if gain < 1.1 or max(seeded["rounds_ms"]) >= min(ring["rounds_ms"]):
+        return ""
+    return f" With seed=, the ring is {gain:.1f}x as fast as without."
 
 
 def _verdict(row: dict[str, Any]) -> str:

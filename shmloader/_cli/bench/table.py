@@ -58,6 +58,8 @@ def _cells(row: Row) -> dict[str, str]:
         "ring ms": timing(contenders["ring"]),
         "speedup": f"{row['speedup']:.1f}x" if row["speedup"] else "-",
     }
+    if "seed" in contenders:
+        cells["with seed= ms"] = timing(contenders["seed"])
     if "no workers" in contenders:
         alone = contenders["no workers"].get("ms_per_batch")
         cells["no workers ms"] = number(alone) if alone else "failed"

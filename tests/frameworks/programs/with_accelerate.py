@@ -1,9 +1,11 @@
 """Accelerate's prepare(), which builds a new loader from the settings of the one it is given."""
 
+import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 from checks import assert_carried, check_failures, installed, run_checks
 from support.data import Patterns
+from support.draws import epochs, seeded
 from torch.utils.data import DataLoader
 
 import shmloader
@@ -62,6 +64,19 @@ def stateful():
     assert_carried(prepared, 8)
 
 
+def keeps_a_seed_and_gives_no_state():
+    def two_epochs(workers):
+        original = seeded(shuffle=False, num_workers=workers)
+        got = epochs(prepared := prepare(original))
+        with pytest.raises(shmloader.ShmLoaderError, match="Accelerate's copy has none"):
+            original.state_dict()
+        with pytest.raises(AttributeError):
+            prepared.state_dict()
+        return got
+
+    assert two_epochs(1) == two_epochs(3) == epochs(seeded(shuffle=False))
+
+
 def failures():
     check_failures(lambda dataset, **options: prepare(shmloader.make_loader(dataset, **options)))
 
@@ -74,5 +89,6 @@ if __name__ == "__main__":
         shuffles_as_without_workers,
         skips_batches_to_resume,
         stateful,
+        keeps_a_seed_and_gives_no_state,
         failures,
     )

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from checks import assert_carried, check_failures, installed, run_checks
+from support import draws
 from support.data import Patterns
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -77,6 +78,12 @@ def resumes_mid_epoch():
         assert_carried(resumed, 7)
 
 
+def with_a_seed():
+    context = shmloader.RingContext(seed=0)
+    loader = StatefulDataLoader(draws.Draws(), 4, num_workers=2, multiprocessing_context=context)
+    assert draws.epochs(loader) == draws.epochs(draws.seeded(shuffle=False))
+
+
 def failures():
     check_failures(on_ring)
 
@@ -88,4 +95,12 @@ def refuses_restarts():
 
 
 if __name__ == "__main__":
-    run_checks(epochs, spawned_workers, with_install, resumes_mid_epoch, failures, refuses_restarts)
+    run_checks(
+        epochs,
+        spawned_workers,
+        with_install,
+        resumes_mid_epoch,
+        with_a_seed,
+        failures,
+        refuses_restarts,
+    )
