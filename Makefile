@@ -122,6 +122,8 @@ verify: $(VENV)/.tools
 bench: $(VENV)/.package
 	$(PIP) -r benchmarks/requirements.txt
 	$(VENV)/bin/python -m benchmarks.jobs --out benchmarks/results/jobs.json
+	$(VENV)/bin/python -m benchmarks.dealing --out benchmarks/results/dealing.json
+	$(VENV)/bin/python -m benchmarks.seeds --out benchmarks/results/seeds.json
 	$(VENV)/bin/python -m benchmarks.compare --out benchmarks/results/compare.json
 	$(VENV)/bin/python -m benchmarks.scaling --rounds 3 --out benchmarks/results/scaling.json
 	$(VENV)/bin/python -m benchmarks.recovery --out benchmarks/results/recovery.json
