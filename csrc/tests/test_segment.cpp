@@ -32,6 +32,16 @@ TEST(discarding_an_end_that_starts_inside_a_page_spares_the_bytes_before_it) {
   CHECK(is_pattern(read.span(), 1, pages(1) + 8));
 }
 
+TEST(a_discard_frees_pages_that_only_another_mapping_has_touched) {
+  need_hole_punching();
+  const Segment segment = committed(pages(8));
+  const auto writer = segment.map(pages(8)), untouched = segment.map(pages(8));
+  fill({writer->data(), pages(8)}, 1);
+  CHECK(segment.discard({pages(1), pages(3)}) && allocated_bytes(segment.handle()) == pages(5));
+  CHECK(untouched->discard({pages(5), pages(2)}) && allocated_bytes(segment.handle()) == pages(3));
+  CHECK(is_pattern({writer->data(), pages(1)}, 1, pages(1)));
+}
+
 TEST(a_commit_allocates_every_page_and_keeps_what_was_there) {
   Segment segment = committed(pages(1), 5 * MiB);
   const auto mapping = segment.map(5 * MiB);

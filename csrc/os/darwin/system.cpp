@@ -34,7 +34,9 @@ void wake_word(WakeWord& word) { __ulock_wake(kSharedBetweenProcesses, &word.val
 // The object is anonymous memory, whose pages come as they are touched.
 int allocate_pages(NativeHandle, Range) { return 0; }
 
-constinit const int kDiscardAdvice = MADV_FREE;
+bool advise_free(std::span<std::byte> pages) {
+  return ::madvise(pages.data(), pages.size(), MADV_FREE) == 0;
+}
 
 void name_this_thread(const char* name) { ::pthread_setname_np(name); }
 

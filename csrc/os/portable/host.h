@@ -10,8 +10,9 @@ namespace shmloader {
 // Makes sure that touching `range` of the object cannot fail. Returns 0 or an errno.
 int allocate_pages(NativeHandle object, Range range);
 
-// The advice to madvise that takes pages from the object, and not just from one mapping of it.
-extern const int kDiscardAdvice;
+// One call to madvise, which takes pages from the object and not just from one mapping of it.
+// It is sure to work only for a single page: see Mapping::discard.
+bool advise_free(std::span<std::byte> pages);
 
 // Whether `process` is running, and has not called exec since it was forked.
 bool runs_its_parents_program(ProcessId process);

@@ -50,9 +50,16 @@ constinit const SystemTraits kSystem{
 void prefault(std::span<std::byte>) {}
 void prefer_huge_pages(std::span<std::byte>) {}
 
+// One call for each of the host's pages. Given several, Apple silicon marks as clean only those
+// that are in this mapping's page table, and the others are never freed. Given one, xnu's
+// vm_object_deactivate_pages looks the page up in the object, whichever process wrote it.
 bool Mapping::discard(Range range) const {
   check_whole_pages(range);
-  return ::madvise(data() + range.offset, range.size, kDiscardAdvice) == 0;
+  const auto step = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+  for (std::size_t at = range.offset; at < range.end(); at += step) {
+    if (!advise_free({data() + at, step})) return false;
+  }
+  return true;
 }
 
 Segment Segment::reserve(std::size_t capacity, const std::optional<std::string>&) {

@@ -4,6 +4,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cstdio>
@@ -21,7 +22,11 @@ int allocate_pages(NativeHandle object, Range range) {
   return error;
 }
 
-constinit const int kDiscardAdvice = MADV_REMOVE;
+// For several pages, this does what macOS does in a new mapping: it succeeds, and frees nothing.
+bool advise_free(std::span<std::byte> pages) {
+  if (pages.size() > static_cast<std::size_t>(::sysconf(_SC_PAGESIZE))) return true;
+  return ::madvise(pages.data(), pages.size(), MADV_REMOVE) == 0;
+}
 
 bool runs_its_parents_program(ProcessId process) {
   constexpr unsigned kForkedWithNoExec = 0x40;
