@@ -5,9 +5,9 @@ thread never calls the device, as such a call would break a graph capture.
 """
 
 import collections
-import contextlib
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -29,19 +29,19 @@ class Mover:
         self._ahead: dict[int, Transfer] = {}  # By the id of a batch.
         # Each has an event, or None if its start broke off, and what must live until then.
         self._under_way: collections.deque[list[Any]] = collections.deque()
-        self._steps: collections.deque[Any] = collections.deque(maxlen=2)
+        # An event on the consumer's stream, from the last delivery of this epoch.
+        self._last_step: Any = None
 
     def next_batch(self, step: Callable[[], Any], upcoming: Callable[[], list[Any]] = list) -> Any:
         """`step()` gives the next batch, and `upcoming()` the later ones that have arrived."""
         if self._device is None:
             device, self._runtime = runtime.open_device(self._name)
             self._device = device
-        postponed = _postponed.get(threading.get_ident(), [])
-        for mover in postponed.copy():
-            mover.end_epoch()
-            postponed.remove(mover)
+        if postponed := _postponed.get(threading.get_ident()):
+            for mover in postponed.copy():
+                mover.end_epoch()
+                postponed.remove(mover)
         if not self._in_hand:
-            self._reap()
             try:
                 self._in_hand.append(step())
             except StopIteration:
@@ -58,48 +58,64 @@ class Mover:
     def _move(self, batch: Any, device: torch.device, upcoming: Callable[[], list[Any]]) -> Any:
         if (on := self._runtime) is None:
             return move_now(batch, device)
-        # A batch's memory is free again only when the steps that use it have run. So do not get
-        # more than one step ahead of the device, which keeps it to three batches.
-        self._steps.append(on.record_consumer())
-        if len(self._steps) > 1:
-            on.wait(self._steps[0])
-        transfer = self._ahead.pop(id(batch), None) or Transfer(batch, on, None)
-        if transfer.event is None:
-            self._start(transfer)
-        moved = transfer.finish(device)
-        self._look_ahead(on, upcoming())
+        with on.guard():
+            consumer = on.consumer()
+            self._keep_pace(on, consumer)
+            self._reap(on)
+            transfer = self._ahead.pop(id(batch), None) or Transfer(batch, device, on, None)
+            if transfer.event is None:
+                self._start(transfer, consumer)
+            moved = transfer.finish(consumer)
+            self._look_ahead(upcoming(), device, on, consumer)
         return moved
 
-    def _start(self, transfer: Transfer) -> None:
+    def _keep_pace(self, on: runtime.Runtime, consumer: Any) -> None:
+        """Get no more than one step ahead of the device, which keeps it to three batches.
+
+        A batch's memory is free again only when the steps that use it have run.
+        """
+        last = _last_steps.pop(on, None) if self._last_step is None else self._last_step
+        self._last_step = on.record(consumer)
+        if last is not None:
+            on.wait(last)
+
+    def _start(self, transfer: Transfer, consumer: Any) -> None:
         self._under_way.append(entry := [None, transfer.pinned])
-        transfer.start()
+        transfer.start(consumer)
         entry[0] = transfer.event
 
-    def _look_ahead(self, on: runtime.Runtime, upcoming: list[Any]) -> None:
-        waiting = set(map(id, upcoming))
-        self._ahead = {key: it for key, it in self._ahead.items() if key in waiting}
-        # Such an error, as for a full device, comes again in that batch's turn.
-        with contextlib.suppress(RuntimeError):
+    def _look_ahead(
+        self, upcoming: list[Any], device: torch.device, on: runtime.Runtime, consumer: Any
+    ) -> None:
+        ahead = self._ahead
+        for key in ahead.keys() - map(id, upcoming):
+            del ahead[key]
+        try:
             for batch in upcoming[:2]:
-                if id(batch) not in self._ahead:
+                if id(batch) not in ahead:
                     self._helper = self._helper or ThreadPoolExecutor(1, "shmloader_stage")
-                    self._ahead[id(batch)] = Transfer(batch, on, self._helper)
-            none_is_started = all(it.event is None for it in self._ahead.values())
-            if upcoming and none_is_started and self._ahead[id(upcoming[0])].is_staged:
-                self._start(self._ahead[id(upcoming[0])])
+                    ahead[id(batch)] = Transfer(batch, device, on, self._helper)
+            for transfer in ahead.values():
+                if transfer.event is not None:
+                    return
+            if upcoming and (transfer := ahead[id(upcoming[0])]).is_staged:
+                self._start(transfer, consumer)
+        except Exception:
+            return  # The error, as for a full device, comes again in that batch's turn.
 
-    def _reap(self) -> None:
-        while self._runtime and self._under_way:
+    def _reap(self, on: runtime.Runtime) -> None:
+        while self._under_way:
             entry = self._under_way[0]
-            entry[0] = entry[0] or self._runtime.record()
-            if not self._runtime.query(entry[0]):
+            entry[0] = entry[0] or on.record()
+            if not on.query(entry[0]):
                 break
             self._under_way.popleft()
 
     def _drain(self) -> None:
         """Let every copy run, and then give up all memory that we hold for copies."""
         if self._runtime and self._under_way:
-            self._runtime.wait(self._runtime.record())
+            with self._runtime.guard():
+                self._runtime.wait(self._runtime.record())
         self._under_way.clear()
         if self._helper:
             self._helper.shutdown()
@@ -115,8 +131,12 @@ class Mover:
         else:
             self._drain()
             self._in_hand.clear()
-            self._steps.clear()
+            if self._runtime and self._last_step is not None:
+                # The next epoch waits for it, so that its workers start while the device runs.
+                _last_steps[self._runtime], self._last_step = self._last_step, None
 
 
 _of_the_parent: list[Mover] = []
+# Each device's `_last_step` of the epoch that ended last, until any iterator begins one.
+_last_steps: weakref.WeakKeyDictionary[runtime.Runtime, Any] = weakref.WeakKeyDictionary()
 _postponed: dict[int, list[Mover]] = {}  # By thread, until that thread takes any batch.

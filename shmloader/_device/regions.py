@@ -1,6 +1,7 @@
 """Groups tensors by the bytes that they cover, so that a copy keeps their strides and aliasing."""
 
-import copy
+import collections
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,13 +21,10 @@ class Region:
     views: dict[int, torch.Tensor]
 
     @property
-    def address(self) -> int:
-        return self.storage.data_ptr() + self.start
-
-    @property
     def size(self) -> int:
         return self.end - self.start
 
+    @functools.cached_property
     def bytes(self) -> torch.Tensor:
         empty = torch.empty(0, dtype=torch.uint8, device="cpu")
         return empty.set_(self.storage, self.start, (self.size,), (1,))
@@ -65,7 +63,20 @@ def _region(key: int, tensor: torch.Tensor) -> Region:
     return Region(tensor.untyped_storage(), first * width, (last + 1) * width, {key: tensor})
 
 
-def regions_of(tensors: list[torch.Tensor]) -> list[Region]:
+def sort_out(tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[Region]]:
+    """The plain tensors that are contiguous and share no storage, and regions for the others."""
+    storages = list(map(torch.Tensor.untyped_storage, tensors))
+    if len(set(storages)) == len(tensors) and all(map(torch.Tensor.is_contiguous, tensors)):
+        return tensors, []
+    alone: list[torch.Tensor] = []
+    others: list[torch.Tensor] = []
+    users = collections.Counter(storages)
+    for tensor, storage in zip(tensors, storages, strict=True):
+        (alone if users[storage] == 1 and tensor.is_contiguous() else others).append(tensor)
+    return alone, _regions_of(others)
+
+
+def _regions_of(tensors: list[torch.Tensor]) -> list[Region]:
     alone = [_region(id(tensor), tensor) for tensor in tensors]
     regions: list[Region] = []
     for region in sorted(alone, key=lambda it: (it.storage.data_ptr(), it.start)):
@@ -85,16 +96,3 @@ def _without_gaps(region: Region) -> list[Region]:
     if len(region.views) > 1:
         region.start -= region.start % _ALIGNMENT
     return [region]
-
-
-def plainly_to(value: Any, device: torch.device) -> Any:
-    """Move a tensor that is not plain, or an object that has its own `to`."""
-    if not isinstance(value, torch.Tensor):
-        clone = copy.copy(value)  # Its `to` may work in place, and it may be the dataset's own.
-        moved = clone.to(device)
-        return clone if moved is None else moved
-    if type(value) is torch.nn.Parameter:
-        return torch.nn.Parameter(value.detach().to(device), value.requires_grad)
-    if value.requires_grad and value.is_leaf:
-        return value.detach().to(device).requires_grad_()
-    return value.to(device)

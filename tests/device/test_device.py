@@ -10,7 +10,6 @@ import multiprocessing
 import os
 import pickle
 import time
-import types
 import weakref
 
 import numpy as np
@@ -18,7 +17,6 @@ import pytest
 import torch
 from support import procfs
 from support.data import Items, KiB, MiB, Patterns, assert_same, pattern
-from support.fake_device import FakeDevice
 from support.faults import Faults
 from support.fresh import wait_for
 from support.pinning import pretend_accelerator
@@ -27,19 +25,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import shmloader
 from shmloader import RingContext, ShmLoaderError, make_loader
-from shmloader._device import runtime, transfer
+from shmloader._device import runtime
 from shmloader._worker import pacing
 
 SAMPLE = 256 * KiB
-
-
-@pytest.fixture
-def fake(monkeypatch):
-    fake = FakeDevice()
-    monkeypatch.setattr(runtime, "open_device", lambda name: (torch.device("cpu"), fake))
-    yield fake
-    gc.collect()
-    assert fake.faults == []
 
 
 def on_device(dataset, batch_size=2, **options):
@@ -97,9 +86,32 @@ def test_the_copy_is_one_batch_ahead_and_three_batches_are_the_most(fake):
         assert len(drawn) == min(number + 5, 40)  # As on stock.
         fake.enqueue(batch.sum)
         sizes.append(fake.device_bytes() // SAMPLE)
-        ahead.append(fake.transfers - number - 1)
+        ahead.append(len(fake.copied) - number - 1)
         time.sleep(0.02)
     assert (max(sizes), max(ahead)) == (3, 1) and sum(ahead) > 20
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("taken", [None, 4], ids=["whole", "broken off"])
+def test_three_batches_are_the_most_between_epochs_too(fake, persistent, taken):
+    dataset, sizes = Items(lambda index: pattern(index, SAMPLE), 6), []
+    loader = on_device(dataset, None, persistent_workers=persistent)
+    for _ in range(3):
+        batches = iter(loader)
+        time.sleep(0.05)  # So that a second batch is there to be copied ahead of the first step.
+        for batch in itertools.islice(batches, taken):
+            fake.enqueue(batch.sum)
+            sizes.append(fake.device_bytes() // SAMPLE)
+        del batches
+    assert max(sizes) <= 3
+
+
+def test_the_end_of_an_epoch_waits_for_no_step(fake):
+    """A step may never end, as when it waits for a rank that has died."""
+    ran = []
+    for batch in on_device(range(3), None, collate_fn=torch.tensor):
+        fake.enqueue(functools.partial(ran.append, batch))
+    assert len(ran) == 1
 
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -120,6 +132,9 @@ class Pinnable:
 
 
 class Movable(Pinnable):
+    def pin_memory(self):
+        self.tensor = self.tensor.pin_memory()
+
     def to(self, device):
         self.tensor = self.tensor.to(device)
 
@@ -190,15 +205,40 @@ def assert_like(got, expected):
 
 
 @pytest.mark.parametrize("options", [{"num_workers": 0}, {}, {"transport": "stock"}], ids=str)
-def test_types_shapes_strides_and_aliasing_are_kept(fake, options, monkeypatch):
-    pinned = pretend_accelerator(monkeypatch.setattr)
-    [got] = on_device(Items(everything, 1), 1, collate_fn=max, pin_memory=True, **options)
+def test_types_shapes_strides_and_aliasing_are_kept(fake, options):
+    [got] = on_device(Items(everything, 1), 1, collate_fn=max, **options)
     fake.synchronize()
     assert_like(got, expected := everything(0))
     assert_same(tensors_of(got), tensors_of(expected))
-    assert (fake.transfers, pinned) == (2, [])  # One for the large region, one for all the rest.
+    assert all(fake.holds(it) for it in tensors_of(got) if it.numel())
     storages = {it.untyped_storage().data_ptr() for it in tensors_of(got)[5:]}
     assert len(storages) == len(tensors_of(got)[5:])
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 0}, {}, {"transport": "stock"}], ids=str)
+def test_pin_memory_has_no_effect_beside_device(fake, options, monkeypatch):
+    pinned = pretend_accelerator(monkeypatch.setattr)
+    dataset = Patterns(4, SAMPLE)
+    assert train(fake, on_device(dataset, pin_memory=True, **options), dataset.check)
+    assert pinned == []
+
+
+@pytest.mark.parametrize(
+    ("small", "copied", "splits"), [(4, [SAMPLE, 8, 8, 8, 8, 1], 0), (5, [SAMPLE, 40, 1], 1)]
+)
+def test_large_copies_come_first_and_only_many_small_ones_are_joined(fake, small, copied, splits):
+    expected = [*(torch.rand(1, 2) for _ in range(small)), torch.tensor(True), pattern(0, SAMPLE)]
+    [got] = on_device([expected], 1, collate_fn=max, num_workers=0)
+    fake.synchronize()
+    assert_same(got, expected)
+    assert (fake.copied, fake.splits, fake.entries) == (copied, splits, 1)
+
+
+def test_a_batch_that_holds_itself_or_no_tensor(fake):
+    names, looped = ["a", "b"], [torch.ones(2)]
+    looped.append(looped)
+    [got, again] = on_device([(names, looped), names], 1, collate_fn=max, num_workers=0)
+    assert got[0] is again is names and fake.holds(got[1][0]) and got[1][1] is looped
 
 
 class Lazy(collections.abc.Mapping):
@@ -238,6 +278,7 @@ def test_a_mapping_that_makes_its_values_as_it_is_read(fake):
     [got] = on_device([Lazy()], 1, collate_fn=max, num_workers=0)
     fake.synchronize()
     assert_same(dict(got), dict(Lazy()))
+    assert all(map(fake.holds, got.values()))
 
 
 def test_a_frozen_mapping_moves_and_a_wrappers_original_is_left_alone():
@@ -344,7 +385,7 @@ def test_an_early_break(fake, persistent):
     assert not multiprocessing.active_children()
 
 
-@pytest.mark.parametrize("call", ["wait", "pinned", "copy", "record", "hand_over"])
+@pytest.mark.parametrize("call", ["wait", "pinned", "on_our_stream", "copy", "record", "hand_over"])
 def test_ctrl_c_loses_no_batch(fake, call, monkeypatch):
     usual, count = getattr(fake, call), itertools.count(1)
 
@@ -431,29 +472,3 @@ def test_a_fork(fake):
         os._exit(len(fake.faults))
     assert os.waitpid(child, 0)[1] == 0
     assert train(fake, batches, dataset.check, seen) == list(range(40))
-
-
-def test_the_calls_to_torch_order_the_two_streams(monkeypatch):
-    """TorchRuntime on the CPU, with a module that only takes notes."""
-    notes = []
-
-    class Stream:
-        def __init__(self, device):
-            self.wait_event = lambda event: notes.append((self, "waits for", event.stream))
-
-    class Event:
-        def record(self, stream):
-            self.stream = stream
-
-    current, device = Stream(None), torch.device("cpu")
-    module = types.SimpleNamespace(
-        Stream=Stream, Event=Event, stream=contextlib.nullcontext, current_stream=lambda _: current
-    )
-    real = runtime.TorchRuntime(device, module)
-    monkeypatch.setattr(real, "pinned", lambda size: torch.empty(size, dtype=torch.uint8))
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, stream: notes.append(stream))
-    batch = [torch.rand(3), torch.arange(4), torch.rand(SAMPLE)]
-    moving = transfer.Transfer(batch, real, None, None)
-    moving.start()
-    assert_same(moving.finish(device), batch)
-    assert notes == [(current, "waits for", real._stream), current, current, current]

@@ -3,16 +3,22 @@
 It keeps raw addresses, and reads them as late as a real device may. Its memory is the CPU's.
 """
 
+import contextlib
 import ctypes
+import gc
 import os
 import threading
 import weakref
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import torch
 
+from shmloader._device import runtime
+
 UNWRITTEN = 0xEE
+CONSUMER = "the consumer's stream"
 
 
 @dataclass
@@ -25,26 +31,44 @@ class FakeDevice:
     def __init__(self):
         self.faults, self.captures = [], False
         self._pinned = {}
-        self.staged_bytes = self.transfers = 0
+        self.staged_bytes = self.splits = self.entries = 0
+        self.copied = []  # The size of each transfer.
+        self._guards, self._is_on_our_stream = 0, False
         self._queue, self._done = [], 0
         # Each step has the copies that it waits for, a function, and the memory that it holds.
         self._steps, self._steps_done, self._needed = [], 0, 0
         self._storages = []
         self._thread, self._pid = threading.current_thread(), os.getpid()
 
-    def _called(self):
+    def _called(self, on_our_stream=False):
         if (threading.current_thread(), os.getpid()) != (self._thread, self._pid):
             self.faults.append("a call from another thread or process")
         if self.captures:
             self.faults.append("a call during a graph capture")
+        if not self._guards:
+            self.faults.append("a call while another device may be current")
+        if on_our_stream != self._is_on_our_stream:
+            self.faults.append("a call on the wrong stream")
 
-    def _allocate(self, size):
-        tensor = torch.full((size,), UNWRITTEN, dtype=torch.uint8)
-        self._storages.append((weakref.ref(tensor.untyped_storage()), size))
+    def _allocate(self, model):
+        tensor = torch.empty_like(model)
+        tensor.untyped_storage().fill_(UNWRITTEN)
+        self._storages.append((weakref.ref(tensor.untyped_storage()), model.nbytes))
         return tensor
 
     def device_bytes(self):
         return sum(size for storage, size in self._storages if storage())
+
+    def holds(self, tensor):
+        return any(storage() is tensor.untyped_storage() for storage, _ in self._storages)
+
+    @contextlib.contextmanager
+    def guard(self):
+        self._guards += 1
+        try:
+            yield
+        finally:
+            self._guards -= 1
 
     def pinned(self, size):
         self._called()
@@ -64,31 +88,49 @@ class FakeDevice:
         self.faults.append("a copy is from memory that is not pinned")
         return False
 
-    def copy(self, source):
+    def consumer(self):
         self._called()
-        self.transfers += 1
-        joined, address, size = self._allocate(len(source)), source.data_ptr(), len(source)
+        return CONSUMER
+
+    def on_our_stream(self, work, consumer):
+        self._called()
+        self.entries += 1
+        self._is_on_our_stream = True
+        try:
+            return work()
+        finally:
+            self._is_on_our_stream = False
+
+    def copy(self, source):
+        self._called(on_our_stream=True)
+        self.copied.append(size := source.nbytes)
+        place, address = self._allocate(source), source.data_ptr()
 
         def read():
             if self._is_readable(address, size):
-                ctypes.memmove(joined.data_ptr(), address, size)
+                ctypes.memmove(place.data_ptr(), address, size)
 
         self._queue.append(read)
-        return joined
+        return place
 
-    def split(self, joined, sizes):
-        self._called()
-        parts = list(map(self._allocate, sizes))
-        self._queue.append(lambda: list(map(torch.Tensor.copy_, parts, joined.split(sizes))))
+    def split(self, joined, models):
+        self._called(on_our_stream=True)
+        self.splits += 1
+        parts = list(map(self._allocate, models))
+        runs = joined.split([model.numel() for model in models])
+
+        def write():
+            for part, run in zip(parts, runs, strict=True):
+                ctypes.memmove(part.data_ptr(), run.data_ptr(), run.nbytes)
+
+        self._queue.append(write)
         return parts
 
-    def record(self):
+    def record(self, consumer=None):
         self._called()
+        if consumer is CONSUMER:
+            return Event(0, self._steps_done + len(self._steps))
         return Event(self._done + len(self._queue))
-
-    def record_consumer(self):
-        self._called()
-        return Event(0, self._steps_done + len(self._steps))
 
     def query(self, event):
         self._called()
@@ -108,7 +150,7 @@ class FakeDevice:
             self._queue.pop(0)()
             self._done += 1
 
-    def hand_over(self, event, tensors):
+    def hand_over(self, event, tensors, consumer):
         self._called()
         self._needed = max(self._needed, event.copies)
 
@@ -120,4 +162,15 @@ class FakeDevice:
 
     def synchronize(self):
         self.enqueue(lambda: None)
-        self.wait(self.record_consumer())
+        with self.guard():
+            self.wait(self.record(CONSUMER))
+
+
+@contextlib.contextmanager
+def fake_device():
+    """Every `device=` means a new FakeDevice meanwhile, which must see no fault."""
+    fake = FakeDevice()
+    with mock.patch.object(runtime, "open_device", lambda name: (torch.device("cpu"), fake)):
+        yield fake
+    gc.collect()
+    assert fake.faults == []

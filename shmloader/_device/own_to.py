@@ -1,0 +1,102 @@
+"""Moves an object through its own `to`, with tensors that we have copied ahead.
+
+Only the object knows which of its tensors move, and what else changes with its device. So we call
+its `pin_memory` and then its `to`, once each, as a program on stock does. A torch function mode
+watches each call. The first mode notes the tensors that were to be pinned. The second answers the
+`to` of each of them with its copy on the device.
+"""
+
+import contextlib
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from shmloader._device.containers import Parts
+
+# A call that returns one of these has only described a tensor.
+_DESCRIPTIONS = (int, float, torch.Size, torch.dtype, torch.device, torch.layout)
+
+
+def parts_of_object(value: Any, device: torch.device) -> Parts:
+    """For an object that has both `pin_memory` and `to`."""
+    # Either method may work in place, and the object may be the dataset's own.
+    clone, notes = copy.copy(value), _NotePinning()
+    try:
+        with notes:
+            pinned = clone.pin_memory()
+    except Exception:  # Some kinds of TensorDict, for example, can move but cannot be pinned.
+        pinned, notes.tensors = copy.copy(value), []
+    owner, tensors = clone if pinned is None else pinned, notes.tensors
+
+    def join(moved: list[Any]) -> Any:
+        return call_to(owner, device, dict(zip(map(id, tensors), moved, strict=True)))
+
+    return Parts(tensors, join)
+
+
+def call_to(value: Any, device: torch.device, copies: dict[int, torch.Tensor]) -> Any:
+    """`value.to(device)`. `copies` has tensors on the device, by the ids of their originals."""
+    options = {"non_blocking": True} if _takes_non_blocking(type(value).to) else {}
+    with _UseCopies(device, copies):
+        moved = value.to(device, **options)
+    return value if moved is None else moved
+
+
+def pinned_to(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """For a tensor that was not copied ahead. From unpinned memory, `to` may wait for the step."""
+    if tensor.is_cpu:
+        with contextlib.suppress(RuntimeError):  # torch cannot pin every kind.
+            if type(pinned := tensor.pin_memory()) is type(tensor):
+                # torch keeps the source until the copy has run.
+                return pinned.to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+@functools.lru_cache(64)
+def _takes_non_blocking(method: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(method).bind_partial(non_blocking=True)
+    except (TypeError, ValueError):  # A native method has no signature.
+        return method is torch.Tensor.to
+    return True
+
+
+class _NotePinning(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: list[torch.Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.Tensor.pin_memory:
+            return func(*args, **kwargs or {})
+        self.tensors.append(args[0])
+        return args[0]
+
+
+class _UseCopies(TorchFunctionMode):
+    def __init__(self, device: torch.device, copies: dict[int, torch.Tensor]) -> None:
+        super().__init__()
+        self._device, self._copies = device, copies
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.Tensor.to or func is torch.Tensor.cuda:
+            target = args[1] if len(args) > 1 else kwargs.get("device")
+            if isinstance(target, (str, torch.device)) and torch.device(target) == self._device:
+                moved = self._copies.get(id(args[0]))
+                if moved is None:
+                    moved = pinned_to(args[0], self._device)
+                return func(moved, *args[1:], **kwargs)  # It may also ask for another dtype.
+        result = func(*args, **kwargs)
+        if not isinstance(result, _DESCRIPTIONS) and _any_on_the_cpu(*args, *kwargs.values()):
+            self._copies = {}  # The call may have changed an original, or made a view of one.
+        return result
+
+
+def _any_on_the_cpu(*values: Any) -> bool:
+    return any(isinstance(it, torch.Tensor) and it.is_cpu for it in values)
