@@ -1,15 +1,16 @@
 """These need a GPU."""
 
+import gc
 import itertools
 import time
 
 import pytest
 import torch
-from support.data import Items, MiB, Patterns, assert_same
+from support.data import Items, MiB, Patterns, as_is, assert_same
 from support.fresh import run_fresh
 
 from shmloader import make_loader
-from shmloader._device.runtime import TorchRuntime
+from shmloader._device.runtime import TorchRuntime, open_device
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -73,8 +74,7 @@ def wrong_values_with_late_copies(monkeypatch):
     usual = TorchRuntime.copy
 
     def copy(self, source):
-        with torch.cuda.stream(self._stream):
-            torch.cuda._sleep(20_000_000)
+        torch.cuda._sleep(20_000_000)
         return usual(self, source)
 
     monkeypatch.setattr(TorchRuntime, "copy", copy)
@@ -89,9 +89,8 @@ def test_device_with_late_copies(monkeypatch):
     assert wrong_values_with_late_copies(monkeypatch) == 0
 
 
-@pytest.mark.parametrize("call", ["hand_over", "query"])
-def test_late_copies_show_a_missing_wait_and_a_source_that_is_freed_early(call, monkeypatch):
-    monkeypatch.setattr(TorchRuntime, call, lambda *_: True)
+def test_late_copies_show_a_missing_wait(monkeypatch):
+    monkeypatch.setattr(TorchRuntime, "hand_over", lambda *_: None)
     assert wrong_values_with_late_copies(monkeypatch) > 0
 
 
@@ -114,10 +113,13 @@ def test_device_with_a_graph_captured_in_the_middle_of_an_epoch():
     assert (number, int(wrong)) == (31, 0)
 
 
-def test_device_holds_three_batches_at_most():
+@pytest.mark.parametrize("persistent", [False, True])
+def test_device_holds_three_batches_at_most(persistent):
+    torch.cuda.synchronize()
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
-    loader = make_loader(Patterns(40, 8 * MiB), 4, num_workers=4, device="cuda")
+    dataset = Patterns(40, 8 * MiB)
+    loader = make_loader(dataset, 4, num_workers=4, persistent_workers=persistent, device="cuda")
     for _ in itertools.chain(loader, loader, loader):
         torch.cuda._sleep(50_000_000)
     assert torch.cuda.memory_reserved() - before <= 3 * 32 * MiB + 4 * MiB
@@ -126,13 +128,106 @@ def test_device_holds_three_batches_at_most():
 def test_device_keeps_small_tensors_and_their_aliasing():
     def sample(index):
         base = torch.arange(100) + index
-        return {"base": base, "tail": base[40:], "flag": torch.tensor(True), "half": base.half()}
+        many = {str(n): base[: n + 1].float().view(-1, 1) for n in range(8)}  # These are joined.
+        return many | {"base": base, "tail": base[40:], "flag": base[0] > 9, "half": base.half()}
 
     for index, batch in enumerate(
         make_loader(Items(sample, 50), None, num_workers=2, device="cuda")
     ):
         assert batch["tail"].data_ptr() == batch["base"][40:].data_ptr()
         assert_same({name: it.cpu() for name, it in batch.items()}, sample(index))
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class Pair:
+    def __init__(self, *tensors):
+        self.tensors = tensors
+
+    def pin_memory(self):
+        return Pair(*(tensor.pin_memory() for tensor in self.tensors))
+
+    def to(self, device, non_blocking=False):
+        return Pair(*(tensor.to(device, non_blocking=non_blocking) for tensor in self.tensors))
+
+
+def tensor_dict(rows):
+    return pytest.importorskip("tensordict").TensorDict({"rows": rows}, batch_size=[len(rows)])
+
+
+def graph(rows):
+    return pytest.importorskip("torch_geometric.data").Data(rows)
+
+
+# How to wrap a tensor, and how to get it back.
+KINDS = {
+    "object": (lambda rows: Pair(rows, rows + 1), lambda batch: batch.tensors[0]),
+    "subclass": (lambda rows: rows.as_subclass(Tagged), lambda it: it.as_subclass(torch.Tensor)),
+    "gradient": (lambda rows: rows.clone().requires_grad_(), torch.Tensor.detach),
+    "coo": (torch.Tensor.to_sparse, torch.Tensor.to_dense),
+    "csr": (torch.Tensor.to_sparse_csr, torch.Tensor.to_dense),
+    "tensordict": (tensor_dict, lambda batch: batch["rows"]),
+    "pyg": (graph, lambda batch: batch.x),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_kind_of_batch_waits_for_the_step_before_it(kind):
+    (wrap, unwrap), rows = KINDS[kind], torch.rand(8, 256, 256)
+    dataset, step, got = list(map(wrap, rows)), torch.cuda.Event(), []
+    loader = make_loader(dataset, None, collate_fn=as_is, device="cuda")
+    list(loader)  # Fills torch's caches: a new allocation may wait for the device.
+    for batch in loader:
+        assert not got or not step.query()
+        got.append(batch)
+        torch.cuda._sleep(200_000_000)
+        step.record()
+    assert all(type(it) is type(dataset[0]) and unwrap(it).is_cuda for it in got)
+    assert_same([unwrap(it).cpu() for it in got], list(rows))
+
+
+def test_staging_is_pinned_under_deterministic_algorithms():
+    _, runtime = open_device("cuda")
+    torch.use_deterministic_algorithms(True)
+    try:
+        with runtime.guard():
+            assert runtime.pinned(MiB).is_pinned()
+        dataset = Patterns(16, MiB)
+        loader = make_loader(dataset, 4, num_workers=2, device="cuda")
+        dataset.check_epoch([tensor.cpu() for tensor in batch] for batch in loader)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("options", [{"device": "cuda"}, {"pin_memory": True}], ids=str)
+def test_workers_that_are_forked_after_cuda_has_started(options):
+    """They inherit another iterator in mid-epoch, with its pinned memory and its events."""
+    dataset = Patterns(32, MiB)
+    expected = expected_rows(dataset)
+    options = options | {"num_workers": 2, "multiprocessing_context": "fork"}
+    outer = make_loader(dataset, 4, **options)
+    inner = make_loader(dataset, 4, worker_init_fn=lambda _: gc.collect(), **options)
+    wrong = []
+    for number, batch in enumerate(outer):
+        for each in itertools.chain([batch], inner if number in (1, 4) else []):
+            wrong.append(mismatches([it.to("cuda", non_blocking=True) for it in each], expected))
+    assert (len(wrong), int(sum(wrong))) == (3 * 8, 0)
+
+
+def contexts_after_an_epoch_on_the_second_gpu():
+    dataset = Patterns(16, MiB)
+    loader = make_loader(dataset, 4, num_workers=2, device="cuda:1")
+    assert [rows.device.index for rows, _ in loader] == [1] * 4
+    assert torch.cuda.current_device() == 0
+    return [torch._C._cuda_hasPrimaryContext(index) for index in (0, 1)]
+
+
+def test_the_second_gpu_needs_no_context_on_the_first():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    assert run_fresh(contexts_after_an_epoch_on_the_second_gpu) == [False, True]
 
 
 def device_of_the_first_batch():
