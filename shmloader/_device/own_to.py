@@ -3,7 +3,8 @@
 Only the object knows which of its tensors move, and what else changes with its device. So we call
 its `pin_memory` and then its `to`, once each, as a program on stock does. A torch function mode
 watches each call. The first mode notes the tensors that were to be pinned. The second answers the
-`to` of each of them with its copy on the device.
+`to` of each of them with its copy on the device. If either method computes with a tensor on the
+CPU, the copies are given up, and `to` pins and moves each tensor as it comes to it.
 """
 
 import contextlib
@@ -18,20 +19,24 @@ from torch.overrides import TorchFunctionMode
 
 from shmloader._device.containers import Parts
 
-# A call that returns one of these has only described a tensor.
-_DESCRIPTIONS = (int, float, torch.Size, torch.dtype, torch.device, torch.layout)
+# The calls that only describe a tensor. The first reads a property, such as its shape.
+_DESCRIBING = {
+    *("__get__", "__len__", "dim", "size", "numel", "stride", "element_size", "data_ptr"),
+    *("is_contiguous", "is_floating_point", "is_complex", "is_pinned"),
+}
 
 
 def parts_of_object(value: Any, device: torch.device) -> Parts:
     """For an object that has both `pin_memory` and `to`."""
     # Either method may work in place, and the object may be the dataset's own.
     clone, notes = copy.copy(value), _NotePinning()
-    try:
-        with notes:
-            pinned = clone.pin_memory()
-    except Exception:  # Some kinds of TensorDict, for example, can move but cannot be pinned.
-        pinned, notes.tensors = copy.copy(value), []
-    owner, tensors = clone if pinned is None else pinned, notes.tensors
+    owner, tensors = None, notes.tensors
+    # Some kinds of TensorDict, for example, can move but cannot be pinned.
+    with contextlib.suppress(Exception), notes:
+        pinned = clone.pin_memory()
+        owner = clone if pinned is None else pinned
+    if owner is None or notes.has_refused:
+        owner, tensors = copy.copy(value), []
 
     def join(moved: list[Any]) -> Any:
         return call_to(owner, device, dict(zip(map(id, tensors), moved, strict=True)))
@@ -70,12 +75,17 @@ class _NotePinning(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.tensors: list[torch.Tensor] = []
+        self.has_refused = False  # The object may catch our error.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.Tensor.pin_memory:
-            return func(*args, **kwargs or {})
-        self.tensors.append(args[0])
-        return args[0]
+        kwargs = kwargs or {}
+        if func is torch.Tensor.pin_memory:
+            self.tensors.append(args[0])
+            return args[0]
+        if self.tensors and _may_write(func, args, kwargs):
+            self.has_refused = True
+            raise RuntimeError("what stands for a pinned copy is the original, and must not change")
+        return func(*args, **kwargs)
 
 
 class _UseCopies(TorchFunctionMode):
@@ -92,11 +102,13 @@ class _UseCopies(TorchFunctionMode):
                 if moved is None:
                     moved = pinned_to(args[0], self._device)
                 return func(moved, *args[1:], **kwargs)  # It may also ask for another dtype.
-        result = func(*args, **kwargs)
-        if not isinstance(result, _DESCRIPTIONS) and _any_on_the_cpu(*args, *kwargs.values()):
-            self._copies = {}  # The call may have changed an original, or made a view of one.
-        return result
+        if _may_write(func, args, kwargs):
+            self._copies = {}  # They may now differ from their originals.
+        return func(*args, **kwargs)
 
 
-def _any_on_the_cpu(*values: Any) -> bool:
-    return any(isinstance(it, torch.Tensor) and it.is_cpu for it in values)
+def _may_write(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """To a tensor on the CPU."""
+    return getattr(func, "__name__", None) not in _DESCRIBING and any(
+        isinstance(it, torch.Tensor) and it.is_cpu for it in (*args, *kwargs.values())
+    )

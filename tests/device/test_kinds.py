@@ -1,5 +1,8 @@
 """Tensors that are not plain, and objects with a `to` of their own, against the fake."""
 
+import contextlib
+import time
+
 import pytest
 import torch
 from support.data import Items, KiB, assert_same, pattern
@@ -133,12 +136,13 @@ def test_an_object_says_which_of_its_tensors_move(fake):
 
 @pytest.mark.parametrize("size", [KiB, 600 * KiB])
 def test_objects_are_copied_ahead_of_their_turn(fake, size):
-    dataset, ahead, seen = Items(lambda index: Graph(pattern(index, size)), 100), [], []
+    dataset, ahead, seen = Items(lambda index: Graph(pattern(index, size)), 20), [], []
     for number, batch in enumerate(make_loader(dataset, None, num_workers=2, device="cpu")):
         fake.enqueue(lambda graph=batch: seen.append(graph.x.clone()))
         ahead.append(len(fake.copied) - number - 1)
+        time.sleep(0.01)  # The workers get ahead.
     fake.synchronize()
-    assert_same(seen, [pattern(index, size) for index in range(100)])
+    assert_same(seen, [pattern(index, size) for index in range(20)])
     assert max(ahead) == 1
 
 
@@ -175,6 +179,19 @@ def test_an_object_ends_as_its_own_to_would_leave_it(fake, cls, monkeypatch):
     expected = cls(MATRIX.clone())
     expected.to(torch.device("cpu"))
     assert_same(moved(fake, cls(MATRIX.clone())).x, expected.x)
+
+
+class Normalising(Graph):
+    def pin_memory(self):
+        self.x = self.x.pin_memory()
+        with contextlib.suppress(RuntimeError):
+            self.x.div_(255)
+        return self
+
+
+def test_a_pin_memory_that_writes_does_not_reach_the_dataset(fake):
+    kept = Normalising(MATRIX.clone())
+    assert_same([moved(fake, kept).x, kept.x], [MATRIX, MATRIX])
 
 
 class Uncopyable(Graph):

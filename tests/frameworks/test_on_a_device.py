@@ -1,26 +1,44 @@
 """The batches of libraries that move themselves, on the fake device."""
 
+import functools
+
 import pytest
 import torch
-from support.data import KiB, assert_same, pattern
+from support.data import KiB, as_is, assert_same, pattern
 from support.fake_device import fake_device
+from torch.overrides import TorchFunctionMode
 
 from shmloader import make_loader
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 
-def check(dataset, collate, tensors_of, describe):
+class AlreadyThere(TorchFunctionMode):
+    """Lets the fake have another name than "cpu": `to` leaves its tensors alone."""
+
+    def __init__(self, fake):
+        super().__init__()
+        self.fake = fake
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.to and type(args[0]) is torch.Tensor and self.fake.holds(args[0]):
+            return args[0]
+        return func(*args, **kwargs or {})
+
+
+def check(dataset, collate, tensors_of, describe, device="cpu"):
     """Each tensor is right, and came by our stream. `describe` gives what else must be kept."""
-    expected = list(make_loader(dataset, 4, collate_fn=collate))
+    make = functools.partial(make_loader, dataset, 4, collate_fn=collate)
     for workers in (0, 1):
         with fake_device() as fake:
-            loader = make_loader(dataset, 4, collate_fn=collate, num_workers=workers, device="cpu")
-            for got, right in zip(loader, expected, strict=True):
-                fake.synchronize()
-                assert (type(got), describe(got)) == (type(right), describe(right))
-                assert_same(tensors_of(got), tensors_of(right))
-                assert all(map(fake.holds, tensors_of(got)))
+            with AlreadyThere(fake):
+                batches = list(make(num_workers=workers, device=device))
+            fake.synchronize()
+        for got, right in zip(batches, make(), strict=True):
+            assert (type(got), describe(got)) == (type(right), describe(right))
+            assert_same(tensors_of(got), tensors_of(right))
+            assert all(map(fake.holds, tensors_of(got)))
+    return batches
 
 
 def test_pyg():
@@ -62,12 +80,12 @@ def test_tensordict():
     def tensors_of(batch):
         return [batch["pixels"], batch["nested", "index"]]
 
-    # The fake's memory is the CPU's, and one that says it is on the CPU would not move.
-    for collate in (lambda it: it, lambda it: it.consolidate().clear_device_()):
-        check(table, collate, tensors_of, lambda it: (it.batch_size, it["split"]))
-    check(
-        list(table),
-        tensordict.lazy_stack,
-        lambda it: [tensor for row in it.tensordicts for tensor in tensors_of(row)],
-        lambda it: it.batch_size,
-    )
+    def rows_tensors(batch):
+        return [tensor for row in batch.tensordicts for tensor in tensors_of(row)]
+
+    # A TensorDict skips its tensors when it is sent to the CPU.
+    on_meta = functools.partial(check, describe=lambda it: it.batch_size, device="meta")
+    for collate in (as_is, tensordict.TensorDict.consolidate):
+        for batch in on_meta(table, collate, tensors_of):
+            assert (batch.device.type, batch["split"]) == ("meta", "train")
+    on_meta(list(table), tensordict.lazy_stack, rows_tensors)

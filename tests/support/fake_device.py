@@ -168,9 +168,9 @@ class FakeDevice:
 
 @contextlib.contextmanager
 def fake_device():
-    """Every `device=` means a new FakeDevice meanwhile, which must see no fault."""
+    """Meanwhile `device=` means a new FakeDevice, whatever its name. It must see no fault."""
     fake = FakeDevice()
-    with mock.patch.object(runtime, "open_device", lambda name: (torch.device("cpu"), fake)):
+    with mock.patch.object(runtime, "open_device", lambda name: (torch.device(name), fake)):
         yield fake
     gc.collect()
     assert fake.faults == []
