@@ -91,17 +91,18 @@ class Mover:
         for key in ahead.keys() - map(id, upcoming):
             del ahead[key]
         try:
-            for batch in upcoming[:2]:
-                if id(batch) not in ahead:
+            # The first is started before the second is staged, whose thread would take the GIL.
+            for position, batch in enumerate(upcoming[:2]):
+                if (transfer := ahead.get(id(batch))) is None:
                     self._helper = self._helper or ThreadPoolExecutor(1, "shmloader_stage")
-                    ahead[id(batch)] = Transfer(batch, device, on, self._helper)
-            for transfer in ahead.values():
-                if transfer.event is not None:
-                    return
-            if upcoming and (transfer := ahead[id(upcoming[0])]).is_staged:
-                self._start(transfer, consumer)
+                    transfer = ahead[id(batch)] = Transfer(batch, device, on, self._helper)
+                if position == 0 and transfer.is_staged and not self._any_is_started():
+                    self._start(transfer, consumer)
         except Exception:
             return  # The error, as for a full device, comes again in that batch's turn.
+
+    def _any_is_started(self) -> bool:
+        return any(transfer.event is not None for transfer in self._ahead.values())
 
     def _reap(self, on: runtime.Runtime) -> None:
         while self._under_way:

@@ -21,6 +21,11 @@ _THREAD_BYTES = 512 << 10
 # Each copy starts at a multiple of this in the pinned buffer, which suits any dtype.
 _ALIGNMENT = 64
 
+# `ctypes.memmove` lets go of the GIL. For a small tensor, getting it back costs more than the copy.
+_memmove_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
+
 
 def move_now(batch: Any, device: torch.device) -> Any:
     """For a device with no streams."""
@@ -51,12 +56,14 @@ def _grouped(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
 
 
 def _stage(groups: list[list[torch.Tensor]], starts: list[int], pinned: torch.Tensor) -> None:
-    """This makes no call to the device, and holds no GIL as it copies."""
+    """This makes no call to the device, and holds no GIL as it copies a large tensor."""
     base = pinned.data_ptr()
     for group, start in zip(groups, starts, strict=True):
         address = base + start
         for tensor in group:
-            ctypes.memmove(address, tensor.data_ptr(), size := tensor.nbytes)
+            size = tensor.nbytes
+            memmove = _memmove_with_gil if size < _SMALL_BYTES else ctypes.memmove
+            memmove(address, tensor.data_ptr(), size)
             address += size
 
 
