@@ -98,10 +98,12 @@ test-memory-limit: $(VENV)/.package
 	$(VENV)/bin/python verify/memory_limit.py $(ARGS)
 
 # Uses the torch of $(PYTHON), in which shmloader and pytest must be installed. Needs no network.
+# The benchmark runs even if a test fails, and stops itself after 240 s, so all ends in 8 minutes.
 test-gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'this torch finds no GPU'"
-	$(PYTHON) -m pytest -q tests/device/test_cuda.py
-	$(PYTHON) -m benchmarks.gpu --out $(or $(OUT),benchmarks/results)/gpu.json
+	timeout -s INT -k 10 170 $(PYTHON) -m pytest -v -o timeout=60 tests/device/test_cuda.py; \
+	tests=$$?; \
+	$(PYTHON) -m benchmarks.gpu --out $(or $(OUT),benchmarks/results)/gpu.json && exit $$tests
 
 lint: $(VENV)/.tools
 	$(VENV)/bin/ruff check .
@@ -129,6 +131,7 @@ bench: $(VENV)/.package
 	$(VENV)/bin/python -m benchmarks.recovery --out benchmarks/results/recovery.json
 	$(VENV)/bin/python -m benchmarks.shared_list --out benchmarks/results/shared_list.json
 	$(VENV)/bin/python -m benchmarks.advice --out benchmarks/results/advice.json
+	$(VENV)/bin/python -m benchmarks.moving --out benchmarks/results/moving.json
 	$(VENV)/bin/python -m benchmarks.chart benchmarks/results/compare.json docs/speedup.png
 
 clean:

@@ -39,7 +39,7 @@ def stuck_from_2_on(index):
 def test_a_stall_shows_each_stack_even_if_the_gil_is_held():
     batches = iter(make_loader(Items(stuck_from_2_on, 4), num_workers=2, **SPAWN))
     next(batches), next(batches)
-    supervisor = batches._get_data.__self__
+    supervisor = batches._shmloader_driver._supervisor
     supervisor._timeout = 1  # From the start, it would count the workers' imports too.
     with pytest.raises(RuntimeError, match="timed out after 1 seconds") as caught:
         next(batches)

@@ -39,7 +39,7 @@ def asker():
 
 
 @pytest.fixture(autouse=True)
-def end_leftover_workers():
+def no_worker_is_left():
     """Overrides the fixture that would kill the asker's."""
 
 
