@@ -128,8 +128,29 @@ def test_a_dataset_at_each_number_of_workers(bench, tmp_path):
     assert [(row["workers"], row["batches"]) for row in rows] == [(1, 3), (3, 3)]
     assert sorted(os.listdir(tmp_path)) == ["1 False", "1 True", "3 False", "3 True"]
     for row in rows:
-        assert row["verdict"].endswith("The batches match.")
-        assert [len(result["rounds_ms"]) for result in row["contenders"].values()] == [2, 2]
+        assert "The batches match." in row["verdict"]
+        assert {len(result["rounds_ms"]) for result in row["contenders"].values()} == {2}
+    assert [list(row["contenders"]) for row in rows] == [
+        ["stock", "ring"],
+        ["stock", "ring", "seed"],
+    ]
+
+
+def test_it_says_what_a_seed_gains(bench):
+    source = Items(lambda index: time.sleep(0.1) or index, 4)
+    out, _ = bench("--workers", "4", "--batch-size", "4", "--rounds", "1", source=source)
+    assert "with seed= ms" in out and "With seed=, the ring is" in out
+
+
+def test_a_seeded_loader_has_the_same_batches_on_both_transports(bench, tmp_path):
+    def load(index):
+        (tmp_path / str(on_ring())).touch()
+        return torch.rand(1)
+
+    loader = shmloader.make_loader(Items(load, 8), 2, shuffle=True, seed=0)
+    (row,) = bench("--json", "--workers", "2", "--rounds", "1", source=loader)
+    assert row["values_match"] is True and list(row["contenders"]) == ["stock", "ring"]
+    assert sorted(os.listdir(tmp_path)) == ["False", "True"]
 
 
 @pytest.mark.parametrize(

@@ -146,6 +146,18 @@ def test_a_trace_has_a_lane_for_the_trainer_and_each_worker(env, name, script, t
             ends.append(span["ts"] + span["dur"])
 
 
+def test_a_seed_fixes_the_draws_of_unmodified_code(script):
+    path = script("""
+        import multiprocessing
+        from torch.utils.data import DataLoader
+        from support.draws import Draws, epochs, seeded
+        multiprocessing.set_start_method("fork")
+        expected = epochs(seeded(shuffle=False, seed=7))
+        print([epochs(DataLoader(Draws(), 4, num_workers=n)) == expected for n in (0, 2)])
+    """)
+    assert run("--seed", "7", sys.executable, path)[0] == "[True, True]\n"
+
+
 def test_child_interpreters_get_the_ring_and_it_is_said_once(script):
     path = script("""
         import multiprocessing, subprocess, sys

@@ -227,3 +227,22 @@ def test_every_setting_is_named_as_the_framework_names_it(job):
 def test_too_little_to_tell(job):
     advice = verdict(**job)
     assert advice.bottleneck is None and "too briefly" in advice.text
+
+
+def test_the_gain_of_a_seed_is_predicted_only_for_a_loader_that_can_take_one():
+    """The benchmark's slow stretch."""
+    job = {"workers": 16, "batches": 200, "samples_in_a_task": 16, "persistent": True}
+    job |= {"io": only_at(range(31, 200, 32), 1.6, 200, 0.08)}
+    reading = recorded(**job)
+    reading.record.notes[:] = [Note(1.0, 0.1, "496")]
+    gain = re.search(r"pass seed=.*expect about ([\d.]+)x", advise(reading, HOST).text)
+    assert 4.5 < float(gain[1]) < 6
+    for unfit in ("is_stream", "is_seeded"):
+        assert "seed=" not in verdict(**job, **{unfit: True}).text
+    assert "seed=" not in verdict(io=0.04).text
+
+
+def test_the_cache_is_mentioned_when_samples_take_the_cpu_in_several_epochs():
+    assert "SharedCache" in verdict(cpu=0.04, totals={"epochs": 1}).text
+    assert "SharedCache" not in verdict(cpu=0.04).text
+    assert "SharedCache" not in verdict(io=0.04, totals={"epochs": 1}).text
