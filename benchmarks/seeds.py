@@ -70,9 +70,14 @@ def _microseconds(call: Any) -> float:
 
 
 def _small_costs() -> Row:
-    seeder, loader = Seeder(range(9), None), _shuffled(seed=0)
+    dataset: Any = range(_MANY)
+    seeder, loader = Seeder(dataset, None), _shuffled(seed=0)
+    alone = iter(shmloader.make_loader(dataset, None, seed=0))
+    stock = iter(shmloader.make_loader(dataset, None, transport="stock"))
     return {
-        "seeding a sample, µs": _microseconds(lambda: seeder.load(range(9), 5, 0)),
+        "a batch of one sample with no workers, over stock's, µs": _microseconds(alone.__next__)
+        - _microseconds(stock.__next__),
+        "seeding a sample, µs": _microseconds(lambda: seeder.load(dataset, 5, 0)),
         "state_dict(), µs": _microseconds(loader.state_dict),
     }
 

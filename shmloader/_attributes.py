@@ -1,6 +1,8 @@
 """What an object of the user's holds, whether it keeps that in a dict or in slots."""
 
-from types import FunctionType, ModuleType
+import functools
+from collections.abc import Iterator
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 
@@ -23,3 +25,21 @@ def reachable(value: Any) -> dict[int, Any]:
         if hasattr(part, "__dict__"):
             waiting.append(vars(part))
     return found
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    """The globals and the attributes that a function names."""
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from names_in(inner)
+
+
+def functions_of(member: Any) -> list[FunctionType]:
+    """The functions behind a method, a property or the like."""
+    kinds = (staticmethod, classmethod, property, functools.cached_property)
+    if isinstance(member, kinds):
+        parts = [getattr(member, name, None) for name in ("__func__", "fget", "func")]
+    else:
+        parts = [member]
+    return [it for it in parts if type(it) is FunctionType]

@@ -22,6 +22,10 @@ GLOBAL: dict[str, Any] = {
 }
 
 
+def global_generator(name: str) -> Any:
+    return GLOBAL[name]
+
+
 def is_generator(value: Any) -> bool:
     """False for `random.SystemRandom`, which has no state, and for a GPU's generator."""
     kind = type(value)
@@ -38,7 +42,8 @@ def get_state(generator: Any) -> Any:
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.RandomState):
         return _packed(generator.get_state(legacy=False))
-    return _packed(getattr(generator, "bit_generator", generator).state)
+    bits = getattr(generator, "bit_generator", generator)
+    return _packed(bits.state), getattr(bits._seed_seq, "n_children_spawned", 0)
 
 
 def set_state(generator: Any, state: Any) -> None:
@@ -49,7 +54,11 @@ def set_state(generator: Any, state: Any) -> None:
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(_unpacked(state))
     else:
-        getattr(generator, "bit_generator", generator).state = _unpacked(state)
+        bits = getattr(generator, "bit_generator", generator)
+        bits.state, spawned = _unpacked(state[0]), state[1]
+        # `Generator.spawn` goes by this count, which has no setter.
+        if spawned != getattr(sequence := bits._seed_seq, "n_children_spawned", spawned):
+            sequence.__init__(**sequence.state | {"n_children_spawned": spawned})
 
 
 def _packed(state: Any) -> Any:

@@ -187,6 +187,13 @@ def one_seeded_round(rng: random.Random, counts: collections.Counter[str]) -> No
         }
         ring = loader(0.003, multiprocessing_context="fork", max_restarts=10**6, **options)
         ring.load_state_dict(json.loads(json.dumps(state)))
+        if rng.random() < 0.5:  # The workers are then still at an epoch that the loop has left.
+            other = state | {"epoch": state["epoch"] + 9, "position": 0}
+            ring.load_state_dict(other)
+            next(left := iter(ring))
+            counts["kills"] += signal_child(left._workers[0].pid, signal.SIGKILL)
+            ring.load_state_dict(state)
+            del left
         stop_at = min(len(got) + rng.randint(1, 2 * BATCHES // 3), len(expected))
         while len(got) < stop_at:
             got.append(checksum(next(batches := iter(ring))))

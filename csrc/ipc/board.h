@@ -34,7 +34,7 @@ struct BoardHints {
   std::atomic<std::uint64_t> due;           // The task whose batch the trainer takes next.
   std::atomic<std::uint64_t> window;        // So many tasks from that one on may be started.
   std::atomic<std::uint32_t> is_starved;    // Whether the trainer waits. That lifts the window.
-  std::atomic<std::uint32_t> samples_stay;  // Set once a sample could not go into a piece.
+  std::atomic<std::uint32_t> samples_stay;  // In this epoch, one could not go into a piece.
   // Means for one sample, or 0 if not known: loading it, and sending it to another worker.
   std::atomic<double> loading_seconds, travel_seconds;
 };

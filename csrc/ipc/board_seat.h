@@ -33,7 +33,7 @@ class BoardSeat {
   void skip_the_rest();
   // Each of these returns kNotLast if another worker will collate.
   Board::Settled settle_if_last() { return board_.settle(ticket_, claimed_, true); }
-  // Copies `parts` into a piece. With no parts, or no room, no worker is helped from now on.
+  // Copies `parts` into a piece. With no parts, or no room, no worker is helped in this epoch.
   Board::Settled settle(std::span<const std::span<const std::byte>> parts, double travel_seconds);
 
   // The collating worker calls these. The last two return false if the posting was withdrawn.

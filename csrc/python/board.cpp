@@ -23,7 +23,10 @@ class TrainerBoard {
     const Bytes bytes = pack_flat(task.batch());
     if (bytes.size > board.shape().task_bytes()) return false;
     if (owner_.inherited()) return true;
-    if (id == 0) set_due(0);
+    if (id == 0) {
+      set_due(0);
+      hints().samples_stay.store(0, std::memory_order_relaxed);
+    }
     const bool can_split = samples > 0 && samples <= Board::kMostSamples;
     board.post(id, can_split ? static_cast<std::uint32_t>(samples) : 1, bytes.span());
     wake(id == 0);

@@ -104,20 +104,20 @@ def _driving(usual: Any) -> Any:
 
 def _lending_the_ring(usual: Any) -> Any:
     @functools.wraps(usual)
-    def __init__(iterator: Any, source: Any, *args: Any, **kwargs: Any) -> None:
-        own = source.multiprocessing_context
-        if (context := context_for(source, own)) is own:
-            usual(iterator, source, *args, **kwargs)
+    def __init__(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        own = loader.multiprocessing_context
+        if (context := context_for(loader, own)) is own:
+            usual(iterator, loader, *args, **kwargs)
             return
-        cls = next((cls for cls in type(source).__mro__ if _CONTEXT in vars(cls)), object)
+        cls = next((cls for cls in type(loader).__mro__ if _CONTEXT in vars(cls)), object)
         if isinstance(vars(cls).get(_CONTEXT), property):
             _patch(cls, _CONTEXT, _showing_the_ring)  # It may have no setter. fastai's has none.
-            usual(iterator, source, *args, **kwargs)
+            usual(iterator, loader, *args, **kwargs)
             return
-        source.multiprocessing_context = context
+        loader.multiprocessing_context = context
         try:
-            usual(iterator, source, *args, **kwargs)
+            usual(iterator, loader, *args, **kwargs)
         finally:
-            source.multiprocessing_context = own
+            loader.multiprocessing_context = own
 
     return __init__

@@ -40,7 +40,7 @@ class IteratorRef:
         return self._class._next_data(self._iterator())
 
     def next_result(self) -> Any:
-        return self._class._get_data(self._iterator())
+        return _first_to_wait(self._class)._get_data(self._iterator())
 
     def next_indices(self) -> Any:
         return self._class._next_index(self._iterator())
@@ -107,13 +107,22 @@ class PlainDriver:
 
 
 @functools.cache
-def _driven(base: type) -> type:
-    class Driven(base):  # type: ignore[misc]
-        def _next_data(self) -> Any:
-            return self._shmloader_driver.next()
+def _first_to_wait(cls: type) -> Any:
+    """The class whose `_get_data` the driver replaces. A subclass's own one still runs."""
+    return next((it for it in cls.__mro__[::-1] if "_get_data" in vars(it)), cls)
 
+
+@functools.cache
+def _driven(base: type) -> type:
+    class Waiting(_first_to_wait(base)):  # type: ignore[misc]
         def _get_data(self) -> Any:
             return self._shmloader_driver.next_result()
+
+    bases: Any = (Waiting,) if _first_to_wait(base) is base else (base, Waiting)
+
+    class Driven(*bases):  # type: ignore[misc]
+        def _next_data(self) -> Any:
+            return self._shmloader_driver.next()
 
         def _next_index(self) -> Any:
             return self._shmloader_driver.next_indices()

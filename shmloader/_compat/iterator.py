@@ -45,7 +45,7 @@ class LoaderArguments:
     in_order: bool = True
     pins: bool = False
     samples_in_a_task: int = 1  # That workers could share. It is 1 if we do not know.
-    is_seeded: bool = False
+    could_take_a_seed: bool = True  # And would then share its work.
     shares_work: bool = False  # Whether any free worker takes the next task.
 
 

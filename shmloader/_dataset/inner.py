@@ -1,4 +1,7 @@
-"""Follows an index through Subset and ConcatDataset, to the dataset that has the sample."""
+"""Follows an index through Subset and ConcatDataset, to the dataset that has the sample.
+
+A subclass with its own `__getitem__` may read an index in another way, so it is not entered.
+"""
 
 import bisect
 import contextlib
@@ -10,22 +13,37 @@ from torch.utils.data import ConcatDataset, Subset
 from shmloader._indices import short_form
 
 
-def describe_inner(dataset: Any, index: Any) -> str:
-    """Such as " (index 3 of the Files at dataset.datasets[1])", or "" if nothing is wrapped."""
+def _is_a(dataset: Any, cls: Any) -> bool:
+    return getattr(type(dataset), "__getitem__", None) is cls.__getitem__
+
+
+def sole_part(dataset: Any) -> Any:
+    """The dataset that has every sample, or None if that depends on the index."""
+    while _is_a(dataset, Subset):
+        dataset = dataset.dataset
+    return None if _is_a(dataset, ConcatDataset) else dataset
+
+
+def innermost(dataset: Any, index: Any) -> tuple[Any, Any, str]:
+    """The dataset, the index there, and the way to it."""
     path = ""
-    with contextlib.suppress(Exception):  # An index that is out of range is an error already.
+    with contextlib.suppress(Exception):  # Loading such an index gives its own error.
         while True:
-            # A subclass with its own `__getitem__` may read an index in another way.
-            method = type(dataset).__getitem__
-            if method is Subset.__getitem__:
+            if _is_a(dataset, Subset):
                 index, dataset = dataset.indices[operator.index(index)], dataset.dataset
                 path += ".dataset"
-            elif method is ConcatDataset.__getitem__:
+            elif _is_a(dataset, ConcatDataset):
                 index, ends = range(len(dataset))[index], dataset.cumulative_sizes
                 part = bisect.bisect_right(ends, index)
-                index, dataset = index - [0, *ends][part], dataset.datasets[part]
+                index, dataset = index - (part and ends[part - 1]), dataset.datasets[part]
                 path += f".datasets[{part}]"
             else:
-                kind = type(dataset).__qualname__
-                return path and f" (index {short_form(index)!r} of the {kind} at dataset{path})"
-    return ""
+                break
+    return dataset, index, path
+
+
+def describe_inner(dataset: Any, index: Any) -> str:
+    """Such as " (index 3 of the Files at dataset.datasets[1])", or "" if nothing is wrapped."""
+    dataset, index, path = innermost(dataset, index)
+    kind = type(dataset).__qualname__
+    return path and f" (index {short_form(index)!r} of the {kind} at dataset{path})"

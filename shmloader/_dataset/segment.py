@@ -32,9 +32,12 @@ class DatasetSegment:
     """The part of a dataset that one iterator's workers share. Keep it until they have ended."""
 
     def __init__(
-        self, workers: int = 1, users_objects: Callable[[], dict[str, Any]] = dict
+        self,
+        workers: int = 1,
+        users_objects: Callable[[], dict[str, Any]] = dict,
+        is_seeded: bool = False,
     ) -> None:
-        self._workers = workers
+        self._workers, self.is_seeded = workers, is_seeded
         self.users_objects = users_objects  # To find the one that cannot be pickled.
         self._storages = SharedStorages()
         self._arrays = ArraySnapshots()
@@ -110,7 +113,7 @@ class WorkerArgs:
 
     def __reduce__(self) -> tuple[Any, ...]:
         try:
-            pickled = DatasetPickle(self._value, self._earlier)
+            pickled = DatasetPickle(self._value, self._earlier, self._segment.is_seeded)
         except Exception as error:
             raise unpicklable(self._segment.users_objects(), self._start_method, error) from error
         spool, self._open_files = pickled.write(self._segment.share(pickled))

@@ -15,20 +15,29 @@ from shmloader._compat import mp
 from shmloader._compat import storages as torch_storages
 from shmloader._dataset.definitions import DefinitionReducer
 from shmloader._dataset.earlier import Earlier
+from shmloader._dataset.files import Call
 from shmloader._dataset.mapped_arrays import MappedArrays
 from shmloader._dataset.naming import Question
 from shmloader._dataset.spool import Spool
+from shmloader._generators import GLOBAL, global_generator
 
 
 class DatasetPickle:
-    """Holds the only reference to any leaf that was made just for this pickle."""
+    """Holds the only reference to any leaf that was made just for this pickle.
 
-    def __init__(self, value: Any, earlier: dict[int, Earlier] | None = None) -> None:
+    With `is_seeded`, a global generator stays the global one, as under fork. Stock copies it.
+    """
+
+    def __init__(
+        self, value: Any, earlier: dict[int, Earlier] | None = None, is_seeded: bool = False
+    ) -> None:
         self.earlier = {key: it for key, it in (earlier or {}).items() if it.has_changed()}
         self.skeleton = io.BytesIO()
         self.leaves: list[Any] = []
         self.tensors: list[torch.Tensor] = []
         pickler = _Pickler(self)
+        for name, generator in GLOBAL.items() if is_seeded else ():
+            pickler.definitions.globals.stand_ins[id(generator)] = Call(global_generator, name)
         pickler.dump(value)
         # Pickling the globals that a function uses may bring more functions.
         while assignments := pickler.definitions.globals.take():

@@ -35,6 +35,7 @@ _BLOCK = "_shmloader_block"
 # The attribute in which a batch's storage keeps its lease. The native decoder sets it.
 _LEASE = "_shmloader_memory"
 # The attribute in which a moved storage keeps its old memory, if an array may point there.
+_MAPPED = "_shmloader_is_shared"
 _OLD_MEMORY = "_shmloader_old_memory"
 # Leaves room for later starts, so that a dataset which grows a little each epoch needs few files.
 _LEAST_CAPACITY = 8 << 20
@@ -100,7 +101,9 @@ class SharedStorages:
             if block := self._blocks.get(key):
                 if (segment := block.segment) not in files:
                     files[segment] = MappedFile(segment, segment.used(), map_shared)
-                shared.append(Call(storage_over, files[segment].part(block.offset, block.size)))
+                shared.append(
+                    Call(_shared_storage_over, files[segment].part(block.offset, block.size))
+                )
             else:
                 shared.append(storage if is_live_shared(storage) else None)
         return shared
@@ -159,6 +162,16 @@ class SharedStorages:
 
 def storage_over(memory: Any) -> torch.UntypedStorage:
     return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+
+
+def _shared_storage_over(memory: Any) -> torch.UntypedStorage:
+    setattr(storage := storage_over(memory), _MAPPED, True)
+    return storage
+
+
+def is_mapped_shared(tensor: torch.Tensor) -> bool:
+    """In a worker: whether it lies in the trainer's memory, though `is_shared()` is False."""
+    return hasattr(tensor.untyped_storage(), _MAPPED)
 
 
 def _move(storage: torch.UntypedStorage, copy: torch.UntypedStorage, keep_old: bool) -> None:

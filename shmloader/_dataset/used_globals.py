@@ -1,9 +1,9 @@
 """Finds the global values that a function uses, so that a worker can be sent the trainer's.
 
 A function that goes by value has to see what it would in a forked worker. It uses its own globals,
-the attributes that it names of modules and classes, and what the script's other functions use when
-it calls them. Every such value is sent. A function of another module is not followed: that module
-may have state which only works as a whole, so the worker has its own, as on stock.
+the attributes that it names of modules and classes, and what the functions of the script or of its
+own module use when it calls them. Every such value is sent. A function of another module is not
+followed: that module may have state which only works as a whole, so the worker has its own.
 """
 
 import contextlib
@@ -11,12 +11,13 @@ import copy
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Callable, Mapping
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from shmloader._attributes import functions_of, names_in
 from shmloader._compat import cloud
 from shmloader._dataset.contents import CODE, CachedFunction, Contents
 from shmloader._dataset.files import Call
@@ -48,6 +49,7 @@ class UsedGlobals:
         self._goes_by_name = goes_by_name
         self._new: list[Assignment] = []
         self._places: dict[Place, bool] = {}  # Those looked at, and whether as a direct use.
+        self._own_modules = {"__main__"}  # And those of the program that a function by value is in.
         self._followed: dict[int, Any] = {}
         self._holders: dict[tuple[Place, bool], _Holder] = {}
         # The names in all the code that was followed, and in that which goes by value.
@@ -61,9 +63,13 @@ class UsedGlobals:
 
     def add(self, function: FunctionType) -> None:
         """Call this for each function that goes by value. Raises if a global cannot be sent."""
+        if (module := module_of(function)) and origin_of(module) is Origin.PROGRAM:
+            self._own_modules.add(module)
         self._follow_function(function, is_direct=True)
         looked_at = -1
-        while looked_at != (looked_at := len(self._places) + len(self._followed)):
+        while looked_at != (
+            looked_at := len(self._places) + len(self._followed) + len(self._names)
+        ):
             for holder in list(self._holders.values()):
                 self._use_parts(holder)
 
@@ -78,7 +84,7 @@ class UsedGlobals:
         return taken
 
     def _follow_function(self, function: FunctionType, is_direct: bool) -> None:
-        names = set(_names_in(function.__code__))
+        names = set(names_in(function.__code__))
         self._names |= names
         self._direct_names |= names if is_direct else set()
         module = module_of(function)
@@ -111,7 +117,7 @@ class UsedGlobals:
             self._followed[id(code)] = code
             if isinstance(code, CachedFunction):
                 self._look_inside(code.__wrapped__)
-            elif code.__globals__.get("__name__") == "__main__":
+            elif code.__globals__.get("__name__") in self._own_modules:
                 self._follow_function(code, is_direct=False)
             elif code.__module__ == "__main__":  # A library's decorator wraps it.
                 self._look_inside(vars(code).get("__wrapped__"))
@@ -130,9 +136,14 @@ class UsedGlobals:
                 holder.place.child(name),
                 holder.is_direct and name in self._direct_names,
             )
+            if is_direct and origin is Origin.PROGRAM and isinstance(value, classmethod):
+                # It reads the attributes of the class through `cls`.
+                names = {it for method in functions_of(value) for it in names_in(method.__code__)}
+                self._names |= names
+                self._direct_names |= names
             is_descriptor = hasattr(type(value), "__get__") and not isinstance(value, CODE)
             if is_special or (is_descriptor and holder.place.path):
-                for function in _functions_of(value):
+                for function in functions_of(value):
                     self._follow(function, False)
             elif (
                 origin is not Origin.PROGRAM and isinstance(value, CODE) and not _is_programs(value)
@@ -242,23 +253,6 @@ def module_of(function: FunctionType) -> str | None:
     name: str = names.get("__name__", "")
     is_its_own = getattr(sys.modules.get(name), "__dict__", None) is names
     return name if is_its_own and (name == "__main__" or names.get("__spec__")) else None
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names_in(inner)
-
-
-def _functions_of(member: Any) -> list[FunctionType]:
-    """The functions behind a method, a property or the like."""
-    kinds = (staticmethod, classmethod, property, functools.cached_property)
-    if isinstance(member, kinds):
-        parts = [getattr(member, name, None) for name in ("__func__", "fget", "func")]
-    else:
-        parts = [member]
-    return [it for it in parts if type(it) is FunctionType]
 
 
 def _is_programs(code: Any) -> bool:

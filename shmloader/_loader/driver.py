@@ -42,6 +42,7 @@ from shmloader._start.script_check import ScriptCheck
 from shmloader._stats.counters import Counters
 from shmloader._stats.stopwatch import Stopwatch
 from shmloader._worker.main import main
+from shmloader._worker.sharing import SET_UP_TASK
 
 # How long `iter()` waits for workers to import the script. After that, `next()` does.
 _SCRIPT_SECONDS = 60.0
@@ -97,14 +98,18 @@ class Driver(PlainDriver):
             pool.board = self._new_board(arguments, choices.prefetch)
         self._board = pool.board.native if pool.board else None
         self._arguments = arguments = replace(
-            arguments, is_seeded=options.seed is not None, shares_work=bool(pool.board)
+            arguments,
+            could_take_a_seed=options.seed is None and not shape.with_state,
+            shares_work=bool(pool.board),
         )
         self._stopwatch = Stopwatch(arguments, pool)
         for each in all_counters:
             each.watch(self._stopwatch)
 
         self._tasks = TaskTable(arguments.in_order)
-        self._dataset = DatasetSegment(arguments.workers, iterator.users_objects)
+        self._dataset = DatasetSegment(
+            arguments.workers, iterator.users_objects, options.seed is not None
+        )
         self._script_check = ScriptCheck()
         self._recovery = self._new_recovery(all_counters) if options.replaces_workers else None
         self._results = ResultQueue(pool, shape, self._recovery, supervised=True)
@@ -185,6 +190,8 @@ class Driver(PlainDriver):
         item = self._supervisor.next_result(self._check)
         if self.pool.inbox.end_wait():
             self._warn_of_shortage(self._supervisor, item)
+        if item[0] == SET_UP_TASK:
+            item[1].reraise()
         self._note_arrival(item)
         self._last_result_id = item[0]
         self._stopwatch.note_wait(began, perf_counter())
@@ -220,14 +227,12 @@ class Driver(PlainDriver):
         if self._supervisor is None:
             self._supervisor = self._supervise_new_workers()
         elif self._needs_other_workers():
-            self._epoch = None
             self._iterator.construct_again()
             return
         else:
             self._end_last_epoch(self._supervisor)
         self._is_between_epochs = True
         if self._options.seed is not None:
-            self._epoch = None
             self._epoch = begin_seeded_epoch(self._iterator.loader, self._options.seed)
         if self._recovery:
             self._recovery.before_epoch()
@@ -271,6 +276,8 @@ class Driver(PlainDriver):
         self._tasks.drop_batches()
         if self._board:
             self._board.withdraw_all()
+            for task in self._tasks.open_tasks():
+                task.is_owed &= not task.is_on_board  # Or a successor would be given them.
         if self._is_between_epochs:
             # An interrupt cut the last reset short. The iterator would take the workers' answers
             # to that reset for answers to this one, and then an old epoch's batches for new ones.

@@ -51,6 +51,5 @@ class OffRingDriver(PlainDriver):
         if self._mover:
             self._mover.end_epoch()
         if self._seed is not None:
-            self._epoch = None
             self._epoch = begin_seeded_epoch(self._loader(), self._seed)
         super().begin_epoch(*args, **kwargs)

@@ -10,7 +10,6 @@ from shmloader._seeding.progress import Epoch
 
 
 def begin_seeded_epoch(loader: Any, seed: int) -> Epoch:
-    """The caller must first drop its last epoch, or that one counts as still in use."""
     samplers = loader._order() if isinstance(loader, HasOwnOrder) else Samplers(loader)
     return LoaderState.of(loader).progress.begin_epoch(samplers, seed)
 

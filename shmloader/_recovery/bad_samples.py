@@ -32,9 +32,9 @@ class BadSamples:
     def beyond_the_budget(self) -> str:
         return f"a bad sample beyond the {self._budget} that max_bad_samples allows in an epoch"
 
-    def condemn(self, key: Any, death: Death) -> bool:
+    def condemn(self, key: Any, death: Death, is_free: bool) -> bool:
         """Take the sample that has killed a worker for a bad one, if the budget has room."""
-        if len({key, *self._counted, *self._fatal}) > self._budget:
+        if not is_free and len({key, *self._counted, *self._fatal}) > self._budget:
             return False
         self._fatal[key] = death
         return True

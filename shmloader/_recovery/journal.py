@@ -5,8 +5,8 @@ from typing import Any
 from shmloader._compat.messages import MessageShape
 from shmloader._pool.task import Task
 from shmloader._recovery.messages import Report, Resumption
+from shmloader._recovery.random_states import States
 from shmloader._recovery.stream_state import SavedStream
-from shmloader._seeding.random_states import States
 
 
 class Journal:
@@ -35,7 +35,7 @@ class Journal:
             self._answered.append((task.message, 1))
 
     def note_report(self, report: Report, is_start: bool) -> None:
-        self._states, self._fingerprint = report.states, report.fingerprint
+        self._states, self._fingerprint = self._states | report.states, report.fingerprint
         if is_start:
             self._stream_at_start, self._stream_at_end = report.stream, None
         else:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shmloader._codec.sample_errors import SampleError
+from shmloader._recovery.random_states import States
 from shmloader._recovery.stream_state import SavedStream
-from shmloader._seeding.random_states import States
 
 
 class Finding(NamedTuple):
@@ -27,7 +27,7 @@ class Report(NamedTuple):
     """Comes with each answer. It travels as a plain tuple, which keeps a plain batch plain."""
 
     generation: int  # How many predecessors the worker has had.
-    states: States
+    states: States  # Of the generators that have moved since the last report.
     fingerprint: int  # Of this epoch's batches so far, if they are a stream.
     findings: bytes | None  # A pickle of Findings.
     stream: SavedStream | None  # Only as an epoch of a persistent stream begins or ends.

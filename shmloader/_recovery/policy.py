@@ -23,6 +23,7 @@ from shmloader._recovery.replay import WorkerRecovery
 from shmloader._recovery.successors import Successors
 from shmloader._start.process import RingProcess
 from shmloader._stats.counters import Counters
+from shmloader._worker.sharing import SET_UP_TASK
 
 # The spares are so many indices from each of an epoch's first tasks.
 _SPARES_PER_TASK = 8
@@ -142,7 +143,9 @@ class Recovery:
         return label, data
 
     def _is_owed(self, task_id: int | None) -> bool:
-        return task_id is None or any(it.is_owed for it in self._open_tasks() if it.id == task_id)
+        return task_id in (None, SET_UP_TASK) or any(
+            it.is_owed for it in self._open_tasks() if it.id == task_id
+        )
 
     def _note_answer(self, task_id: int | None, worker: int, report: Report | None) -> None:
         journal, own = self._journals[worker], self._owed_by(worker)
@@ -232,10 +235,14 @@ class Recovery:
                 return "The same sample has now killed a worker twice, so it is not tried again."
             if self._deaths[samples[0]] > len(self._journals) + 2:
                 return "Workers do not recognise this index as a bad one. Use ints or strings."
-            if not self._bad.condemn(samples[0], death):
+            # Workers are still at an epoch that the loop has left. Nobody will get that batch.
+            is_abandoned = any(task.id is None for task in self._owed_by(death.worker))
+            if not self._bad.condemn(samples[0], death, is_free=is_abandoned):
                 return f"That is {self._bad.beyond_the_budget}."
             self._tell_all(BadIndices(samples))
             return ""
+        elif not samples and death.activity.place > 0 and skips:
+            return ""  # Another worker has done its task meanwhile, and the board has moved on.
         if not may_restart:
             if not most:
                 return "The worker was not at a sample, so only max_restarts could replace it."

@@ -15,7 +15,7 @@ from shmloader._errors import ShmLoaderError
 from shmloader._recovery.fingerprint import fingerprint
 from shmloader._recovery.messages import BadIndices, Findings, Report, Resumption, Spares
 from shmloader._recovery.samples import ForgivingLoader, NoStandIn
-from shmloader._recovery.stream_state import StreamState
+from shmloader._recovery.stream_state import SavedStream, StreamState
 from shmloader._worker.config import WorkerConfig
 from shmloader._worker.queues import ResultQueue, TaskQueue
 
@@ -62,6 +62,7 @@ class Replay:
         self._resumption, self._worker, self._is_stream = resumption, worker, is_stream
         self._keeps_stream = is_stream and is_persistent
         self._stream: StreamState | None = None
+        self._stream_at_end: SavedStream | None = None  # Nothing changes until the next start.
         self._fingerprint = 0  # Of this epoch's batches, if they are a stream.
         # The tasks that a predecessor has answered. We load them again, and send nothing.
         self._answered: Iterator[Any] | None = None
@@ -128,17 +129,24 @@ class Replay:
             self._resumption.suspects.clear()  # Task ids begin again with each epoch.
         elif self._is_stream and not isinstance(data, ExceptionWrapper):
             self._fingerprint = fingerprint(data, self._fingerprint)
-        samples.end_task()
+        states = samples.end_task()
         findings, samples.findings = samples.findings, []
         if self._is_replaying:
             return
         unfilled = isinstance(data, ExceptionWrapper) and data.exc_type is NoStandIn
         found = pickle.dumps(Findings(findings, unfilled)) if findings else None
-        is_at_a_boundary = type(label) is not int or isinstance(data, EndOfIterable)
-        stream = self._stream.save() if self._stream and is_at_a_boundary else None
+        stream = self._saved_stream(is_start=type(label) is not int, data=data)
         generation = self._resumption.generation
-        report = Report(generation, samples.states, self._fingerprint, found, stream)
+        report = Report(generation, states, self._fingerprint, found, stream)
         self._results.put((label, (None if unfilled else data, self._worker, tuple(report))))
+
+    def _saved_stream(self, is_start: bool, data: Any) -> SavedStream | None:
+        at_last_end, self._stream_at_end = self._stream_at_end, None
+        if self._stream and is_start:
+            return at_last_end or self._stream.save()
+        if self._stream and isinstance(data, EndOfIterable):
+            self._stream_at_end = self._stream.save()
+        return self._stream_at_end
 
     def close(self) -> None:
         """There is no feeder thread to end."""

@@ -9,9 +9,13 @@ from shmloader import _core
 from shmloader._codec.sample_errors import SampleError
 from shmloader._indices import index_key, list_of
 from shmloader._recovery.messages import Finding
-from shmloader._seeding.random_states import RandomStates, States
+from shmloader._recovery.random_states import RandomStates, States
+from shmloader._seeding.apart import restore_states
 from shmloader._worker.config import WorkerConfig
 from shmloader._worker.samples import SampleLoader
+
+# How often a call of `__getitems__` is tried again although none of its samples fails alone.
+_MOST_PASSING_ERRORS = 8
 
 
 class NoStandIn(Exception):
@@ -28,12 +32,11 @@ class ForgivingLoader(SampleLoader):
     def __init__(self, endpoint: _core.WorkerEndpoint, config: WorkerConfig) -> None:
         super().__init__(endpoint, config)
         self._random = RandomStates()
-        self.states: States = {}  # At the start of the task. With a seed, none are needed.
         self.fatal: set[Any] = set()  # The keys of indices that have killed a worker in this epoch.
         self.spares: list[Any] = []  # Indices that stand in if a whole batch is bad.
         self.is_suspect = False  # Whether this task has killed a worker in a call for many samples.
         self.findings: list[Finding] = []  # Of the last task.
-        # By key, the errors in this task. A sample is bad once it has raised twice.
+        # By key, the errors since its last success in this task. Two make a sample bad.
         self._errors: dict[Any, list[SampleError]] = {}
         self._failures = 0
         self._candidates: list[Any] = []  # The task's indices, and then the spares.
@@ -46,22 +49,19 @@ class ForgivingLoader(SampleLoader):
             self._random.watch(dataset, collate)
 
     def resume(self, states: States) -> None:
-        self._random.restore(states)
-        self.states = states
-        if not states:
-            self.end_task()
-
-    def end_task(self) -> None:
         if not self._is_seeded:
-            self.states = self._random.save()
+            self._random.resume(states)
+
+    def end_task(self) -> States:
+        return {} if self._is_seeded else self._random.changes()
 
     def must_load_again(self) -> bool:
-        if is_due := self._random.can_restore_more():
+        if is_due := self._random.may_have_been_seeded_again():
             self._rewind()
         return is_due or super().must_load_again()
 
     def _rewind(self) -> None:
-        self._random.restore(self.states)
+        self._random.rewind()
 
     def load(self, dataset: Any, indices: Any) -> Any:
         if not self._skips and not self.is_suspect:
@@ -77,20 +77,37 @@ class ForgivingLoader(SampleLoader):
                 if not self._is_bad(position):
                     self._find_culprits(dataset, [position])
             self._rewind()
-        while True:
-            self._choose(len(wanted))
-            failures = self._failures
-            if self._many_at_once:
-                samples = self._load_at_once(dataset, indices)
-            else:
-                samples = [self._load_one(dataset, *pair) for pair in enumerate(self._chosen)]
-            self._endpoint.end_sample()
+        if self._many_at_once:
+            samples = self._load_at_once(dataset, indices, len(wanted))
+        else:
+            samples = self._load_each(dataset, len(wanted))
+        self._endpoint.end_sample()
+        self.meter.end()
+        self.ready = None
+        return samples if self._batched else samples[0]
+
+    def _load_each(self, dataset: Any, count: int) -> list[Any]:
+        """A failed try must leave no trace in the draws.
+
+        Saving the states before each sample is slow, so we start that at a task's first failure,
+        and load the samples before that one again.
+        """
+        samples: list[Any] = []
+        self._chosen, saves = list(range(count)), False
+        while (place := len(samples)) < count:
+            self._chosen[place] = position = self._good_for(place, count)
+            before, failures = self._random.snapshot() if saves else [], self._failures
+            sample = self._load_one(dataset, place, position)
             if self._failures == failures:
-                self.meter.end()
-                self.ready = None
-                return samples if self._batched else samples[0]
-            del samples
-            self._rewind()
+                samples.append(sample)
+                self._note_success([position])
+            elif saves or self._is_seeded:
+                restore_states(before)
+            else:
+                samples, saves = [], True
+                self._rewind()
+        self._note_findings()
+        return samples
 
     def loaded(self, indices: Any) -> list[Any]:
         chosen = [self._candidates[position] for position in self._chosen]
@@ -112,24 +129,30 @@ class ForgivingLoader(SampleLoader):
         key = index_key(self._candidates[position])
         return key in self.fatal or len(self._errors.get(key, ())) > 1
 
-    def _choose(self, count: int) -> None:
-        """Each bad sample gets the next good one of its batch, or else the first good spare."""
-        self._chosen = list(range(count))
-        bad = list(filter(self._is_bad, self._chosen))
-        keys = [index_key(self._candidates[position]) for position in bad]
-        self.findings = [Finding(key, self._errors.get(key, [None])[-1], None) for key in keys]
-        for number, position in enumerate(bad):
-            order = (
-                *range(position, count),
-                *range(position),
-                *range(count, len(self._candidates)),
-            )
-            good = next((other for other in order if not self._is_bad(other)), None)
-            if good is None:
-                raise NoStandIn
-            self._chosen[position] = good
-            stand_in = index_key(self._candidates[good])
-            self.findings[number] = self.findings[number]._replace(stand_in=stand_in)
+    def _good_for(self, place: int, count: int) -> int:
+        """A bad sample gets the next good one of its batch, or else the first good spare."""
+        if not self._is_bad(place):
+            return place
+        order: tuple[int, ...] = (
+            *range(place, count),
+            *range(place),
+            *range(count, len(self._candidates)),
+        )
+        for position in order:
+            if not self._is_bad(position):
+                return position
+        self.findings = [self._finding(it, None) for it in range(count)]
+        raise NoStandIn
+
+    def _note_findings(self) -> None:
+        replaced = (pair for pair in enumerate(self._chosen) if pair[0] != pair[1])
+        self.findings = [
+            self._finding(place, index_key(self._candidates[good])) for place, good in replaced
+        ]
+
+    def _finding(self, place: int, stand_in: Any) -> Finding:
+        key = index_key(self._candidates[place])
+        return Finding(key, self._errors.get(key, [None])[-1], stand_in)
 
     def _load_one(self, dataset: Any, place: int, position: int) -> Any:
         if not self._is_bad(position):
@@ -147,21 +170,22 @@ class ForgivingLoader(SampleLoader):
                     self.meter.lap(self._candidates[position])
         return None
 
-    def _load_at_once(self, dataset: Any, indices: Any) -> Any:
-        failures = self._failures
-        try:
-            return self._call(dataset, self._chosen, None if self.findings else indices)
-        except StopIteration:
-            raise
-        except Exception:
-            if not self._skips:
+    def _load_at_once(self, dataset: Any, indices: Any, count: int) -> Any:
+        passing = 0
+        while True:
+            self._chosen = [self._good_for(place, count) for place in range(count)]
+            self._note_findings()
+            failures = self._failures
+            try:
+                return self._call(dataset, self._chosen, None if self.findings else indices)
+            except StopIteration:
                 raise
-            self._split(dataset, list(dict.fromkeys(self._chosen)))
-        if self._failures > failures:
-            return None
-        # No sample fails on its own, so the error may have been a passing one.
-        self._rewind()
-        return self._call(dataset, self._chosen, None if self.findings else indices)
+            except Exception:
+                if not self._skips or passing >= _MOST_PASSING_ERRORS:
+                    raise
+                self._split(dataset, list(dict.fromkeys(self._chosen)))
+            passing += self._failures == failures
+            self._rewind()
 
     def _call(self, dataset: Any, positions: list[int], indices: Any = None) -> Any:
         if len(set(positions)) == 1:
@@ -174,7 +198,9 @@ class ForgivingLoader(SampleLoader):
                 indices = np.array(indices)
             elif isinstance(self._task, torch.Tensor):
                 indices = torch.stack(indices)
-        return self._many(dataset, indices)
+        samples = self._many(dataset, indices)
+        self._note_success(positions)
+        return samples
 
     def _split(self, dataset: Any, positions: list[int]) -> None:
         """The call for `positions` has raised. Call this while that exception is handled."""
@@ -191,6 +217,10 @@ class ForgivingLoader(SampleLoader):
             error.__suppress_context__ |= error.__cause__ is None  # That is a larger call's error.
             if self._skips and not isinstance(error, StopIteration):
                 self._split(dataset, positions)
+
+    def _note_success(self, positions: list[int]) -> None:
+        for position in positions if self._errors else ():
+            self._errors.pop(index_key(self._candidates[position]), None)
 
     def _note_failure(self, position: int) -> None:
         index = self._candidates[position]

@@ -21,6 +21,7 @@ import torch
 
 from shmloader._attributes import attributes
 from shmloader._codec.tensor_parts import as_bytes
+from shmloader._dataset.storages import is_mapped_shared
 from shmloader._generators import get_state, is_generator, set_state
 from shmloader._seeding.walk import class_attributes, walk
 
@@ -72,9 +73,18 @@ class StreamState:
 
         with contextlib.suppress(Exception):
             content = _content(part)
-            self._dump(content, write, by_value=content)
+            if self._holds_only_records(part):
+                pickle.dump(content, SimpleNamespace(write=write), 5)  # Many times as fast.
+            else:
+                self._dump(content, write, by_value=content)
             return digest.digest(), size
         return None
+
+    def _holds_only_records(self, part: Any) -> bool:
+        """True of a list or a dict into which the walk has not gone."""
+        if type(part) not in (list, dict):
+            return False
+        return self._paths.keys().isdisjoint(map(id, part if type(part) is list else part.values()))
 
     def _dump(self, value: Any, write: Callable[[Any], Any], by_value: Any = None) -> None:
         _Pickler(write, self._paths, by_value).dump(value)
@@ -117,7 +127,7 @@ def _own_state(value: Any) -> dict[str, Any]:
 def _is_shared(value: Any) -> bool:
     """Whether a successor sees the same memory or file as the dead worker did."""
     if isinstance(value, torch.Tensor):
-        return bool(value.is_shared())
+        return value.is_shared() or (value.layout is torch.strided and is_mapped_shared(value))
     if isinstance(value, np.ndarray):
         return _is_shared(value.base)
     is_mapped = isinstance(value, (mmap.mmap, memoryview))

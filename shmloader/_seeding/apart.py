@@ -28,7 +28,6 @@ class OwnDraws:
     """
 
     def __init__(self, key: str, held: dict[str, Any]) -> None:
-        held = {path: it for path, it in held.items() if it not in GLOBAL.values()}
         self._generators = GLOBAL | held
         self._keys = {path: f"{key}/{path}" for path in GLOBAL}
         self._keys |= {path: f"{key}/{path}/{_origin(it)}" for path, it in held.items()}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
-from shmloader._seeding.apart import restore_states, save_states
+from shmloader._seeding.apart import restore_states
 from shmloader._seeding.keys import Keys, Seeder
 
 # Whether this thread of the trainer is loading a seeded batch.
@@ -45,7 +45,8 @@ class TrainersFetcher(SeededFetcher):
     """For num_workers=0."""
 
     def fetch(self, task: KeyedTask) -> Any:
-        saved, threads = save_states(self._seeder.generators), torch.get_num_threads()
+        earlier: dict[int, tuple[Any, Any]] = {}
+        self._seeder.earlier, threads = earlier, torch.get_num_threads()
         token = is_loading.set(True)
         try:
             if threads > 1:
@@ -54,7 +55,7 @@ class TrainersFetcher(SeededFetcher):
         finally:
             if threads > 1:
                 torch.set_num_threads(threads)
-            restore_states(saved)
+            restore_states(list(earlier.values())[::-1])
             is_loading.reset(token)
 
 

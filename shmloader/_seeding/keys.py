@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate, default_convert
 
-from shmloader._generators import GLOBAL
+from shmloader._dataset.inner import innermost, sole_part
+from shmloader._generators import GLOBAL, get_state
 from shmloader._seeding.walk import generators_of
 
 _32_BITS, _64_BITS, _128_BITS = ((1 << bits) - 1 for bits in (32, 64, 128))
@@ -67,58 +68,76 @@ def _seed_bits(bits: Any, number: int) -> None:
         bits.state = type(bits)(number).state
 
 
-class Seeder:
-    """Loads samples, each with its own draws. Make one for each epoch, and set `keys` for a task.
+class _Generators:
+    """The global ones, and those of one dataset or of the collate function.
 
-    A dataset or a collate function may make a generator on first use. So we look again after the
-    first call of each, and repeat that call if there is a new generator.
+    That object may make a generator on first use. So we look again after its first call, and the
+    caller repeats that call if there is a new generator.
     """
 
     def __init__(self, dataset: Any, collate: Any) -> None:
-        self._holders = dataset, collate
-        self._collate_draws = collate is not default_collate and collate is not default_convert
-        self._has_loaded, self._has_collated = False, not self._collate_draws
-        self.keys = Keys("", 0, 1)
-        self.generators: dict[str, Any] = {}
+        self._holders, self.is_new = (dataset, collate), True
+        self.found: dict[str, Any] = {}
         self._finds_more()
 
     def _finds_more(self) -> bool:
-        known, self.generators = self.generators, GLOBAL | generators_of(*self._holders)
-        self._seeders = [
-            (seeding_function(it), number_for(path)) for path, it in self.generators.items()
-        ]
-        return any(it is not known.get(path) for path, it in self.generators.items())
+        known, self.found = self.found, GLOBAL | generators_of(*self._holders)
+        self.seeders = [(seeding_function(it), number_for(path)) for path, it in self.found.items()]
+        return any(it is not known.get(path) for path, it in self.found.items())
 
-    def _seed(self, place: int, subject: str) -> None:
+    def end_first_call(self) -> bool:
+        self.is_new = False
+        return self._finds_more()
+
+
+class Seeder:
+    """Loads samples, each with its own draws. Make one for an epoch, and set `keys` for a task."""
+
+    def __init__(self, dataset: Any, collate: Any) -> None:
+        self._sole_part = sole_part(dataset)
+        self._parts: dict[int, _Generators] = {}  # By id. A ConcatDataset may have thousands.
+        is_torchs = collate is default_collate or collate is default_convert
+        self._of_collate = None if is_torchs else _Generators(None, collate)
+        self.keys = Keys("", 0, 1)
+        # If a dict, it gets each generator and its state by id, before that is first seeded.
+        self.earlier: dict[int, tuple[Any, Any]] | None = None
+
+    def _generators_of(self, part: Any) -> _Generators:
+        if id(part) not in self._parts:
+            self._parts[id(part)] = _Generators(part, None)
+        return self._parts[id(part)]
+
+    def _seed(self, generators: _Generators, place: int, subject: str) -> None:
+        if (earlier := self.earlier) is not None:
+            for generator in generators.found.values():
+                if id(generator) not in earlier:
+                    earlier[id(generator)] = generator, get_state(generator)
         epoch, first, stride = self.keys
         number = number_for(f"{epoch}/{first + place * stride}/{subject}")
-        for seed, salt in self._seeders:
+        for seed, salt in generators.seeders:
             seed(number ^ salt)
 
     def load(self, dataset: Any, index: Any, place: int) -> Any:
         """`place` counts from the task's first sample."""
-        self._seed(place, _text(index))
+        part = innermost(dataset, index)[0] if self._sole_part is None else self._sole_part
+        self._seed(generators := self._generators_of(part), place, _text(index))
         sample = dataset[index]
-        if self._has_loaded or not self._must_load_again():
-            return sample
-        return self.load(dataset, index, place)
+        if generators.is_new and generators.end_first_call():
+            return self.load(dataset, index, place)
+        return sample
 
     def load_many(self, dataset: Any, indices: Any) -> Any:
-        self._seed(0, _text(next(iter(indices), None)))
+        self._seed(generators := self._generators_of(dataset), 0, _text(next(iter(indices), None)))
         samples = dataset.__getitems__(indices)
-        if self._has_loaded or not self._must_load_again():
-            return samples
-        return self.load_many(dataset, indices)
-
-    def _must_load_again(self) -> bool:
-        self._has_loaded = True
-        return self._finds_more()
+        if generators.is_new and generators.end_first_call():
+            return self.load_many(dataset, indices)
+        return samples
 
     def before_collate(self) -> None:
-        if self._collate_draws:
-            self._seed(0, "collate")
+        if self._of_collate:
+            self._seed(self._of_collate, 0, "collate")
 
     def must_repeat_task(self) -> bool:
         """Call this after the collate function."""
-        has_collated, self._has_collated = self._has_collated, True
-        return not has_collated and self._finds_more()
+        generators = self._of_collate
+        return generators is not None and generators.is_new and generators.end_first_call()

@@ -19,7 +19,7 @@ from shmloader._seeding.keys import number_for
 from shmloader._seeding.sampler_epoch import SamplerEpoch
 from shmloader._seeding.walk import generators_of
 
-_CHUNK = 4096
+_CHUNK, _READ_AHEAD = 4096, 256
 # So many of an epoch's first indices can stand in for a batch whose samples are all bad.
 _SPARES = 32
 _END = object()
@@ -91,13 +91,17 @@ class Order(Samplers):
     def describe(self) -> str:
         """A position means the same only in orders with the same description."""
         source = self._source
+        name = type(source).__name__
+        if isinstance(source, DistributedSampler):
+            shuffle, seed = (getattr(source, it, None) for it in ("shuffle", "seed"))
+            name += f"(shuffle={bool(shuffle)}, seed={seed})"
         if type(source) is DistributedSampler:
-            return f"DistributedSampler(shuffle={bool(source.shuffle)}, seed={source.seed})"
+            return name
         if self._is_shuffle:
             return f"a shuffle of {len(source)} samples" + self._own_seed()
         unit = "batches" if self._items_are_batches else "samples"
         ranks = f" on {self.ranks} ranks" if self.ranks > 1 else ""
-        return f"{unit} from a {type(source).__name__}{ranks}"
+        return f"{unit} from a {name}{ranks}"
 
     def _own_seed(self) -> str:
         generator = self._source.generator
@@ -113,16 +117,25 @@ class Order(Samplers):
         if self._batcher is not None:
             batcher = self._batcher
             items = iter(BatchSampler(items, batcher.batch_size, batcher.drop_last))
-        while True:
-            with draws:
-                if (indices := next(items, _END)) is _END:
-                    return
-                indices, count = self.sized(indices)
+        for indices, count in self._in_chunks(items, draws):
             if digest is not None:
                 digest = _digest(indices if self.is_batched else [indices], digest)
             position += self.ranks * (1 if self._items_are_batches else count)
             yield Step(indices, count, first + self.rank, position, digest)
             first += self.ranks * count
+
+    def _in_chunks(self, tasks: Iterator[Any], draws: Any) -> Iterator[tuple[Any, int]]:
+        """Changing the generators' states takes as long as many indices do."""
+        most = 1 if self._is_known else _READ_AHEAD
+        while True:
+            chunk, samples = [], 0
+            with draws:
+                while samples < most and (indices := next(tasks, _END)) is not _END:
+                    chunk.append(self.sized(indices))
+                    samples += chunk[-1][1] or 1
+            yield from chunk
+            if samples < most:
+                return
 
     def _open_known(self, key: str, position: int) -> Iterator[Any]:
         source, skipped = self._source, position // self.ranks

@@ -1,6 +1,5 @@
 """Counts a seeded loader's epochs and batches, and gives each task its keys."""
 
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -20,16 +19,17 @@ class Place(NamedTuple):
 
 
 class Progress:
-    """That of one loader. It follows the latest iterator."""
+    """That of one loader. It follows the iterator that has come furthest."""
 
     def __init__(self) -> None:
         self.place = Place()
         self.is_restored = False  # Whether the next iterator is to go on from `place`.
         self.is_bypassed = False  # Whether a framework iterates a copy of the loader in its place.
-        self._latest: Callable[[], Epoch | None] = lambda: None
+        self.restores = 0  # An iterator from before a restore no longer counts.
 
     def restore(self, place: Place) -> None:
-        self.place, self.is_restored, self._latest = place, True, lambda: None
+        self.place, self.is_restored = place, True
+        self.restores += 1
 
     def note_copy(self) -> None:
         if self.is_restored:
@@ -42,19 +42,13 @@ class Progress:
 
     def begin_epoch(self, samplers: Samplers, seed: int) -> "Epoch":
         start = self.resumed_place(samplers) if self.is_restored else self._next_place(samplers)
-        is_over = start.finished_sampler_epoch is not None
-        if not self.is_restored:
-            self.place = start
         self.is_bypassed = False
-        self._latest = weakref.ref(epoch := Epoch(self, samplers, seed, start, is_over))
-        return epoch
+        return Epoch(self, samplers, seed, start)
 
     def _next_place(self, samplers: Samplers) -> Place:
         """An iterator that has given no batch uses up no epoch, as Lightning makes spare ones."""
-        told, latest = samplers.epoch.get(), self._latest()
+        told = samplers.epoch.get()
         number = self.place.epoch + (self.place.position > 0)
-        if latest and latest.start.sampler_epoch == told:  # As in zip(loader, loader).
-            number = max(number, latest.start.epoch + 1)
         return Place(max(number, told or 0), sampler_epoch=told)
 
     def resumed_place(self, samplers: Samplers) -> Place:
@@ -68,29 +62,27 @@ class Progress:
             return place
         if place.position and place.sampler_epoch in (told, None):
             return place._replace(sampler_epoch=told)
-        if place.position and told - 1 != place.sampler_epoch:
+        stored = place.sampler_epoch if place.position else place.finished_sampler_epoch
+        if stored is not None and (told < stored or (place.position and told > stored + 1)):
             raise ShmLoaderError(
-                f"cannot resume: the state was taken after set_epoch({place.sampler_epoch}), but "
-                f"the program has now called set_epoch({told}). Save your loop's epoch with the "
-                "state, and start the loop there."
+                f"cannot resume: the state was taken after set_epoch({stored}), but the program "
+                f"has now called set_epoch({told}). Save your loop's epoch with the state, and "
+                "start the loop there."
             )
         return Place(max(place.epoch + (place.position > 0), told), sampler_epoch=told)
 
-    def note(self, epoch: "Epoch", place: Place) -> None:
-        if self._latest() is epoch:
-            self.place, self.is_restored = place, False
+    def is_past(self, place: Place) -> bool:
+        return (self.place.epoch, self.place.position) > (place.epoch, place.position)
 
 
 class Epoch:
-    """One pass of a seeded loader. With an `Order`, it also supplies the indices.
+    """One pass of a seeded loader. With an `Order`, it also supplies the indices."""
 
-    `is_over` says that the program has resumed an epoch whose last batch it has had.
-    """
-
-    def __init__(
-        self, progress: Progress, samplers: Samplers, seed: int, start: Place, is_over: bool
-    ) -> None:
-        self._progress, self._samplers, self.start = progress, samplers, start
+    def __init__(self, progress: Progress, samplers: Samplers, seed: int, start: Place) -> None:
+        self._progress, self._samplers, self._start = progress, samplers, start
+        self._restores = progress.restores
+        # Whether the program has resumed an epoch whose last batch it has had.
+        self._is_over = is_over = start.finished_sampler_epoch is not None
         order = samplers if isinstance(samplers, Order) else None
         self._name = f"{seed if order is None else order.seed}/{start.epoch}"
         self._steps: Iterator[tuple[Step | None, bool]] | None = None
@@ -118,12 +110,15 @@ class Epoch:
         yield step, True
 
     def is_outdated(self) -> bool:
-        """Whether `set_epoch` has come between `iter()` and this, the first `next()`.
+        """Whether this is the first `next()`, and the epoch has changed since `iter()`.
 
-        Lightning does that after a checkpoint from an epoch's end, and then loads no state.
+        Lightning calls `set_epoch` in between, after a checkpoint from an epoch's end. And in
+        zip(loader, loader), the other iterator has taken this epoch.
         """
-        is_begun, self._is_begun = self._is_begun, True
-        return not is_begun and self._samplers.epoch.get() != self._told
+        if self._is_begun:
+            return False
+        self._is_begun = True
+        return self._samplers.epoch.get() != self._told or self._progress.is_past(self._start)
 
     def next_indices(self, from_the_sampler: Callable[[], Any]) -> Any:
         samplers = self._samplers
@@ -133,23 +128,28 @@ class Epoch:
             self._samples += count
         else:
             step, is_last = next(self._steps)
-            if step is None:
-                is_over = self.start.finished_sampler_epoch is not None
-                self._progress.note(self, self.start if is_over else self._end())
-                raise StopIteration
-            if not self.taken:
+            if not self._is_begun:
                 self._told = samplers.epoch.get()  # A sampler may count its own epochs.
+            if step is None:
+                self._is_begun = True
+                self._reach(self._start if self._is_over else self._end())
+                raise StopIteration
             indices, count, first, position, digest = step
-            place = self.start._replace(position=position, digest=digest)
+            place = self._start._replace(position=position, digest=digest)
             self._places[self.taken] = self._end() if is_last else place
         self.keys, self.count = Keys(self._name, first, samplers.ranks), count
         self.taken += 1
         return indices
 
     def _end(self) -> Place:
-        start = self.start
+        start = self._start
         return Place(start.epoch + 1, 0, None, self._samplers.epoch.get(), start.sampler_epoch)
 
     def deliver(self, task: int) -> None:
         place = self._places.pop(task, None)
-        self._progress.note(self, place or self.start._replace(position=1))
+        self._reach(place or self._start._replace(position=1))
+
+    def _reach(self, place: Place) -> None:
+        progress = self._progress
+        if progress.restores == self._restores and not progress.is_past(place):
+            progress.place, progress.is_restored = place, False

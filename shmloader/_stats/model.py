@@ -142,7 +142,7 @@ class Model:
 
     def gain_by_a_seed(self) -> float:
         arguments = self.arguments
-        if arguments.is_seeded or arguments.is_stream or not arguments.in_order:
+        if arguments.is_stream or not (arguments.could_take_a_seed and arguments.in_order):
             return 1.0
         cpu = self.now.cpu + _SEEDING_SECONDS * arguments.samples_in_a_task
         return self.gain(parts=self._parts_with_a_seed(), cpu=cpu)

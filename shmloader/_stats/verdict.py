@@ -87,11 +87,16 @@ def _startup(model: Model, waits: str) -> Finding:
         f"Worker start-up is the bottleneck: {waits}, and {format_time(seconds)} of that is for "
         "workers to start and end"
     )
-    gain = model.gain_by_saving(seconds)
     if model.arguments.persistent:
-        return Finding("startup", text, [Change("That is paid once, so run for longer", gain)])
-    change = f"Set {model.record.prefix}persistent_workers=True if there are many epochs"
-    return Finding("startup", text, [Change(change, gain, {"persistent_workers": True})])
+        return Finding("startup", f"{text}, which is paid once", [])
+    # The first epoch's workers have to start in any case.
+    epochs, settings = model.record.latest["epochs"], {"persistent_workers": True}
+    change = f"Set {model.record.prefix}persistent_workers=True"
+    if epochs > 1:
+        gain = model.gain_by_saving(seconds * (epochs - 1) / epochs)
+        return Finding("startup", text, [Change(change, gain, settings)])
+    change += " if there are more epochs"
+    return Finding("startup", text, [Change(change, model.gain_by_saving(seconds), settings, True)])
 
 
 def _sampler(model: Model, waits: str) -> Finding:

@@ -14,6 +14,10 @@ from shmloader._worker.pacing import Pacer
 from shmloader._worker.queues import TaskQueue
 from shmloader._worker.samples import SampleLoader
 
+# If worker_init_fn has raised, the worker loop gives that error as the answer to its next task.
+# Other workers might take every real task, so it gets this one.
+SET_UP_TASK = -2
+
 
 class SharingQueue(TaskQueue):
     def __init__(
@@ -31,8 +35,9 @@ class SharingQueue(TaskQueue):
         endpoint, seat, samples = self._endpoint, self._seat, self._samples
         samples.ready = None
         if self._is_set_up is None:
-            # If worker_init_fn has raised, the loop gives that error for its next whole task.
             self._is_set_up = samples.seeder is not None
+            if not self._is_set_up:
+                return SET_UP_TASK, []
         seat.may_split = self._is_set_up and samples.loads_one_by_one
         while True:
             self._pacer.wait((math.inf if timeout is None else timeout) if block else 0)

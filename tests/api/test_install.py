@@ -217,3 +217,21 @@ def test_a_look_alike_that_borrows_torchs_iterator(kind):
     shmloader.uninstall()
     assert loader.multiprocessing_context is own
     assert transport_of(iterator(loader)) == "stock"
+
+
+def test_an_iterator_of_the_programs_own_class_keeps_its_methods():
+    class Scaling(torch.utils.data.dataloader._MultiProcessingDataLoaderIter):
+        def _get_data(self):
+            number, batch = super()._get_data()
+            return number, batch * 10
+
+    class Loader(DataLoader):
+        def _get_iterator(self):
+            return Scaling(loader=self)
+
+    shmloader.install()
+    try:
+        assert list(loader := Loader(range(3), None, num_workers=1)) == [0, 10, 20]
+        assert shmloader.stats(loader).steps == 3
+    finally:
+        shmloader.uninstall()

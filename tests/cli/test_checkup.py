@@ -149,11 +149,11 @@ def test_the_command(capsys, monkeypatch):
     assert main(["doctor", "test_checkup:absent"]) == main(["doctor", "test_checkup:failing"]) == 2
 
 
-UNHELD = np.random.default_rng(0)
+CALLS = itertools.count()
 
 
-def with_a_global_generator(index):
-    return {"label": index, "image": UNHELD.random()}
+def with_a_counter(index):
+    return {"label": index, "image": next(CALLS)}
 
 
 def in_the_default_dtype(index):
@@ -162,7 +162,7 @@ def in_the_default_dtype(index):
 
 def test_a_seeds_word_is_checked():
     assert seeds.find(make_loader(Augmented(from_its_own), 4, True, seed=0)) == []
-    [finding] = seeds.find(make_loader(Items(with_a_global_generator, 40), 4, seed=0))
+    [finding] = seeds.find(make_loader(Items(with_a_counter, 40), 4, seed=0))
     assert finding.text.startswith("batch['image'] of batch 0 differs between no workers and 3")
 
 

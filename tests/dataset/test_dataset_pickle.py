@@ -174,6 +174,19 @@ COUNTER = argparse.Namespace(table=TABLE)
 def counts_in(table):
     return COUNTER.table is table
 
+class Scales:
+    factor = 1
+
+    @classmethod
+    def apply(cls, number):
+        return number * cls.factor
+
+def rescaled(number):
+    return number * SCALE
+
+def new_rescaler():
+    return lambda number: rescaled(number)
+
 def jitter():
     return JITTER.rng.random()
 
@@ -205,6 +218,7 @@ class Twice:
 def main():
     CFG.scale, Imported.scale, conf.SCALE, conf.guarded.scale = 2, 3, 5, 11
     update(cfg, scale=7)
+    conf.Scales.factor = 13
     made = type("Made", (), {"__call__": lambda self, number: number + CFG.scale})
     setattr(sys.modules[__name__], "Made", made)
     scaler, key = Scaler(), "SCALE"
@@ -218,6 +232,8 @@ def main():
         lambda n: n * getattr(conf, key),
         lambda n: (random(), np.random.rand(), print(end="", file=sys.stderr)),
         made(),
+        lambda n: conf.Scales.apply(n),
+        conf.new_rescaler(),
         Twice(),
     ]
     for function in functions:
@@ -245,7 +261,7 @@ def test_a_function_that_goes_by_value_sees_what_it_would_under_fork(tmp_path):
     done = run_script(CHANGED_IN_MAIN, tmp_path)
     lines = done.stdout.splitlines()
     assert lines[:14:2] == [str([it] * 2) for it in (2, 3, 5, 7, 35, 33, 5)], done.stderr
-    assert len(lines) == 20 and lines[1::2] == lines[::2], done.stderr
+    assert len(lines) == 24 and lines[1::2] == lines[::2], done.stderr
 
 
 STAYS_THE_WORKERS_OWN = """

@@ -16,7 +16,7 @@ import pytest
 import torch
 from support.data import Items, assert_same
 from support.faults import Faults
-from support.fresh import Fresh
+from support.fresh import Fresh, wait_for
 from support.pinning import pretend_accelerator
 from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, IterableDataset, Subset
 
@@ -330,3 +330,36 @@ def test_a_key_is_the_index_if_it_can_be_and_ignores_what_a_sample_has_cached():
     assert index_key(Clip(torch.tensor(1))) == index_key(Clip(torch.tensor(1)))
     used = Clip(Opened(1))
     assert used.video.rate and index_key(used) == index_key(Clip(Opened(1)))
+
+
+def test_storage_that_often_fails_once_costs_few_reads_and_no_sample(tmp_path):
+    faults = Faults(tmp_path, {index: ["raise"] * (index % 8 == 3) for index in range(64)})
+    loader = make_loader(Items(faults.at, 64), 64, num_workers=1, max_bad_samples=1)
+    assert lists(loader) == [list(range(64))] and not stats(loader).bad_samples
+    assert max(map(faults.loads, range(64))) == 2
+
+
+class FailsOnlyWhole(Items):
+    def __getitems__(self, indices):
+        return [self.make(0) if len(indices) == 4 else None, *indices][1:]
+
+
+def test_a_call_for_many_samples_that_fails_several_times_and_then_works(tmp_path):
+    dataset = FailsOnlyWhole(Faults(tmp_path, {0: ["raise"] * 3}).at, 4)
+    assert lists(make_loader(dataset, 4, num_workers=1, max_bad_samples=1)) == [[0, 1, 2, 3]]
+
+
+def test_a_batch_that_nobody_will_get_takes_nothing_from_the_budget(tmp_path):
+    go_on = tmp_path / "go on"
+    faults = Faults(tmp_path, {0: ["raise", "raise"], 5: ["kill"]})
+
+    def load(index):
+        if index == 5:
+            wait_for(go_on.exists)
+        return faults.at(index)
+
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+    loader = make_loader(Items(load, 8), 4, max_bad_samples=1, **options)
+    assert next(iter(loader)).tolist() == [1, 1, 2, 3]
+    go_on.touch()
+    assert lists(loader) == [[0, 1, 2, 3], [4, 5, 6, 7]]

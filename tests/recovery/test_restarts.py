@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, get_w
 
 import shmloader
 from shmloader import RingContext, ShmLoaderError, WorkerDiedError, make_loader, stats
-from shmloader._recovery.journal import snapshot
+from shmloader._indices import snapshot
 
 
 def draws():
@@ -373,3 +373,40 @@ def test_a_task_that_views_a_large_tensor_is_kept_without_the_rest_of_it():
     assert first[0] is second[0] is not video
     [(_, nested)] = snapshot([(224, {"at": order[5]})])
     assert nested["at"].untyped_storage().nbytes() == 8
+
+
+class SeedsOnFirstUse(torch.utils.data.Dataset):
+    def __init__(self, faults, how):
+        self.faults, self.how, self.pid = faults, how, os.getpid()
+        self.rng = None if how == "makes" else np.random.default_rng(0)
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        if self.pid != os.getpid():
+            self.pid, seed = os.getpid(), get_worker_info().seed % 2**32
+            if self.how == "seeds the global":
+                np.random.seed(seed)
+            elif self.how != "spawns":
+                self.rng = np.random.default_rng(seed)
+        self.faults.at(index)
+        rng = self.rng
+        if self.how == "spawns":
+            rng = np.random.default_rng(rng.bit_generator._seed_seq.spawn(1)[0])
+        return rng.random(), np.random.rand()
+
+
+@pytest.mark.parametrize(
+    ("how", "parts"),
+    [("makes", 300), ("replaces", 1), ("replaces", 2), ("seeds the global", 1), ("spawns", 1)],
+)
+def test_a_generator_that_is_made_or_seeded_on_first_use(how, parts, tmp_path):
+    def run(plan, **options):
+        datasets = [SeedsOnFirstUse(Faults(tmp_path, plan), how) for _ in range(parts)]
+        batches = [[0], [6], [1], [4], [7], [5]] if parts > 1 else [[0, 1], [2, 3], [4, 5]]
+        options |= {"batch_sampler": batches, "num_workers": 1, "multiprocessing_context": "fork"}
+        torch.manual_seed(0)
+        return list(make_loader(torch.utils.data.ConcatDataset(datasets), **options))
+
+    assert_same(run({4: ["kill"]}, max_restarts=1), run({}, transport="stock"))

@@ -117,3 +117,23 @@ class Reader:
 
 def test_what_getstate_leaves_out_is_not_state(tmp_path):
     assert len(list(epochs(Stream(Reader(), connect, Faults(tmp_path)), [0, 2]))) == 5
+
+
+class Told(IterableDataset):
+    def __init__(self):
+        self.epoch = torch.zeros((), dtype=torch.long)
+
+    def __iter__(self):
+        yield int(self.epoch)
+
+
+def test_a_tensor_that_the_trainer_shares_with_spawned_workers_is_not_rewound():
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"}
+    loader, got = make_loader(dataset := Told(), None, max_restarts=1, **options), []
+    for epoch in range(3):
+        got += loader
+        dataset.epoch += 1
+        if epoch == 1:
+            (worker := loader._iterator._workers[0]).kill()
+            wait_for(lambda worker=worker: not procfs.running(worker.pid))
+    assert (got, int(dataset.epoch)) == ([0, 1, 2], 3)

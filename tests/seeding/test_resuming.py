@@ -189,6 +189,9 @@ def test_set_epoch_after_a_resume():
     (wrong := loader(1)).load_state_dict(state)
     with pytest.raises(ShmLoaderError, match=r"after set_epoch\(3\).*now called set_epoch\(1\)"):
         list(wrong)
+    (wrong := loader(1)).load_state_dict(state_after(6, loader(3)))
+    with pytest.raises(ShmLoaderError, match=r"after set_epoch\(3\)"):
+        list(wrong)
 
 
 def test_a_loader_that_a_framework_has_copied_gives_and_takes_no_state():

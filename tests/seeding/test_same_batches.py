@@ -1,5 +1,6 @@
 """With a seed, nothing but the seed and the epoch decides a batch."""
 
+import functools
 import pickle
 import random
 import subprocess
@@ -9,10 +10,11 @@ import numpy as np
 import pytest
 import torch
 from support.data import Items
-from support.draws import Draws, Mixup, epochs, plain, samples, seeded
+from support.draws import Draws, Mixup, Transform, epochs, plain, samples, seeded
 from support.faults import Faults
 from support.fresh import environment
 from torch.utils.data import (
+    ConcatDataset,
     DataLoader,
     DistributedSampler,
     IterableDataset,
@@ -28,6 +30,23 @@ from shmloader import RingContext, SeededLoader, make_loader
 class AtOnce(Draws):
     def __getitems__(self, indices):
         return [self[index] for index in indices]
+
+
+TRANSFORM = Transform()
+
+
+def from_a_global(index):
+    return index, torch.tensor(TRANSFORM())
+
+
+class Records:
+    def __init__(self):
+        transform = Transform()
+        self.shared = [{"transform": transform} for _ in range(300)]
+        self.own = [random.Random() for _ in range(300)]
+
+    def __getitem__(self, index):
+        return index, self.shared[index]["transform"]()[3] + self.own[index].random()
 
 
 class Buckets:
@@ -55,6 +74,9 @@ LOADERS = {
     "no batches": lambda: {"batch_size": None},
     "at once": lambda: {"dataset": AtOnce()},
     "subset": lambda: {"dataset": Subset(Draws(), range(3, 20))},
+    "parts": lambda: {"dataset": Subset(ConcatDataset([Draws(8), Draws(9)]), range(1, 17))},
+    "global": lambda: {"dataset": Items(from_a_global, 9)},
+    "records": lambda: {"dataset": Records(), "sampler": range(0, 300, 30)},
     "weighted": lambda: {"sampler": WeightedRandomSampler([1] * 22, 30)},
     "buckets": lambda: {"batch_sampler": Buckets(), "batch_size": 1},
 }
@@ -79,6 +101,39 @@ def test_the_batches_are_those_of_no_workers(kind):
 )
 def test_many_workers_and_every_start_method(settings):
     assert epochs(seeded(collate_fn=Mixup(), **settings)) == epochs(seeded(collate_fn=Mixup()))
+
+
+class HoldsTheGlobalGenerator:
+    def __init__(self):
+        self.angle = functools.partial(random.randint, 0, 999)
+
+    def __getitem__(self, index):
+        return self.angle(), random.random()
+
+
+def test_a_dataset_that_holds_a_global_generator_under_spawn():
+    options = {"num_workers": 1, "multiprocessing_context": "spawn"}
+    dataset = HoldsTheGlobalGenerator()
+    assert epochs(seeded(dataset, sampler=[1], **options), 1) == epochs(
+        seeded(dataset, sampler=[1]), 1
+    )
+
+
+class CountsItsEpochs:
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        yield from range(self.epoch, self.epoch + 4)
+        self.epoch += 1
+
+
+def test_a_sampler_that_counts_its_own_epochs():
+    got = epochs(seeded(sampler=CountsItsEpochs(), batch_size=2, num_workers=2))
+    assert got == epochs(seeded(sampler=CountsItsEpochs(), batch_size=2))
+    assert [batch[0] for batch in got[1]] == [[1, 2], [3, 4]]
 
 
 def one_draw(index):
@@ -180,10 +235,11 @@ def test_sums_do_not_depend_on_the_trainers_threads():
     assert subprocess.run([sys.executable, "-c", THREADS], env=environment()).returncode == 0
 
 
-def test_two_iterators_at_once_differ_and_an_unused_one_costs_no_epoch():
+@pytest.mark.parametrize("workers", [0, 2])
+def test_two_iterators_at_once_differ_and_an_unused_one_costs_no_epoch(workers):
     first, second = epochs(seeded())
-    loader = seeded()
-    iter(loader)
+    loader = seeded(num_workers=workers)
+    _unused = iter(loader)
     pairs = [(plain(a), plain(b)) for a, b in zip(loader, loader, strict=True)]
     assert pairs == list(zip(first, second, strict=True))
 

@@ -237,8 +237,8 @@ def test_the_gain_of_a_seed_is_predicted_only_for_a_loader_that_can_take_one():
     reading.record.notes[:] = [Note(1.0, 0.1, "496")]
     gain = re.search(r"pass seed=.*expect about ([\d.]+)x", advise(reading, HOST).text)
     assert 4.5 < float(gain[1]) < 6
-    for unfit in ("is_stream", "is_seeded"):
-        assert "seed=" not in verdict(**job, **{unfit: True}).text
+    for unfit in ({"is_stream": True}, {"could_take_a_seed": False}):
+        assert "seed=" not in verdict(**job, **unfit).text
     assert "seed=" not in verdict(io=0.04).text
 
 

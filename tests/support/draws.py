@@ -57,7 +57,7 @@ class Mixup:
 def seeded(dataset=None, batch_size=4, seed=0, **options):
     if "sampler" not in options and "batch_sampler" not in options:
         options.setdefault("shuffle", True)
-    return make_loader(dataset or Draws(), batch_size, seed=seed, **options)
+    return make_loader(Draws() if dataset is None else dataset, batch_size, seed=seed, **options)
 
 
 def plain(batch):

@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import os
+import threading
 import time
 
 import pytest
@@ -249,3 +250,36 @@ def test_a_trainer_that_waits_gets_as_many_batches_ahead_as_on_stock():
 
     loader = make_loader(AtOnce(load, 12), 1, num_workers=4, seed=0)
     assert [batch[0][1].item() for batch in loader] == list(range(12))
+
+
+def test_an_error_in_one_workers_set_up_is_not_lost():
+    def set_up(worker):
+        return 1 / worker
+
+    with pytest.raises(ZeroDivisionError):
+        list(seeded(Draws(2, 1), num_workers=2, worker_init_fn=set_up))
+
+
+def test_a_successor_is_given_no_task_of_an_epoch_that_the_loop_has_left():
+    release, stuck = FORK.Event(), FORK.RawValue("i", -1)
+
+    def visit(index):
+        if index == 1 and not release.is_set():
+            stuck.value = worker_id(index)
+            release.wait(30)
+
+    options = {"shuffle": False, "persistent_workers": True, "max_restarts": 1}
+    loader = seeded(Draws(6, visit=visit), 1, num_workers=2, prefetch_factor=2, **options)
+    next(batches := iter(loader))
+    wait_for(lambda: stuck.value >= 0)
+
+    def kill_the_other_once_it_has_begun_the_next_epoch():
+        time.sleep(0.5)
+        batches._workers[1 - stuck.value].kill()
+        time.sleep(0.5)
+        release.set()
+
+    (killer := threading.Thread(target=kill_the_other_once_it_has_begun_the_next_epoch)).start()
+    got = epochs(loader, 1)
+    killer.join()
+    assert got == epochs(seeded(Draws(6), 1, shuffle=False))[1:]

@@ -12,7 +12,8 @@ from torch.utils.data import BatchSampler, get_worker_info
 
 from shmloader._cli.bench.consumer import checksum
 from shmloader._cli.checkup.probe import Finding, seed_alike, set_epoch, with_two_workers
-from shmloader._seeding.random_states import RandomStates, States
+from shmloader._generators import GLOBAL
+from shmloader._seeding.apart import SavedStates, restore_states, save_states
 from shmloader._seeding.walk import generators_of
 
 # A series has at least so many batches, and so many samples.
@@ -29,17 +30,17 @@ class _Checksums:
     def __init__(self, collate: Any, length: int) -> None:
         self._collate, self._length = collate, length
         self._calls = 0
-        self._states: States = {}
+        self._states: SavedStates = []
 
     def __call__(self, samples: Any) -> tuple[int, int]:
         worker, result = get_worker_info(), checksum(self._collate(samples))
         self._calls = (self._calls + 1) % (2 * self._length)
         if self._calls == self._length:
-            self._states = RandomStates().save()
+            self._states = save_states(GLOBAL)
         if self._calls >= self._length:
             seed_alike()
         elif not self._calls:
-            RandomStates().restore(self._states)
+            restore_states(self._states)
         return worker.id if worker else 0, result
 
 

@@ -66,6 +66,6 @@ def _finding(fields: list[str], number: int, method: str) -> str:
         f"{' and '.join(fields[:3])} of batch {number} {'differ' if fields[1:] else 'differs'} "
         f"between no workers and {_WORKERS} workers. With seed=, a sample may depend only on its "
         "index, and on draws from the global generators or from those that the dataset holds. "
-        "Look for a generator in a global variable or one made with no seed in __getitem__, a "
+        "Look for a library's own generator or one made with no seed in __getitem__, a "
         "counter, the clock, or the worker's id." + lacks * (method != "fork")
     )
