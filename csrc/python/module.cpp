@@ -6,6 +6,7 @@
 #include "os/pipe.h"
 #include "os/signals.h"
 #include "os/system.h"
+#include "python/cache.h"
 #include "python/collate/collator.h"
 #include "python/meter.h"
 #include "python/records.h"
@@ -73,6 +74,7 @@ PYBIND11_MODULE(_core, m) {
   bind_segment(m);
   bind_codec(m);
   bind_records(m);
+  bind_cache(m);
   bind_worker(m);
   bind_meter(m);
   bind_trainer(m);

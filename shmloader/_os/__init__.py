@@ -17,9 +17,9 @@ else:
 IS_LINUX = BACK_END == "linux"
 if TYPE_CHECKING or IS_LINUX:
     # Only the template process uses `inheritance`, and only Linux has one.
-    from shmloader._os.linux import cores, files, inheritance, memory, processes
+    from shmloader._os.linux import cores, files, inheritance, memory, peers, processes
 else:
-    from shmloader._os.portable import cores, files, processes
+    from shmloader._os.portable import cores, files, peers, processes
 
     if sys.platform == "win32":
         from shmloader._os.windows import memory
@@ -34,6 +34,7 @@ __all__ = [
     "inheritance",
     "limits",
     "memory",
+    "peers",
     "processes",
     "signals",
 ]

@@ -19,7 +19,8 @@ _DEFINITIONS = pickle.PickleBuffer(bytearray(1))
 class Definitions:
     """The classes and functions of a list's items that another process might not find by name.
 
-    The list keeps them as objects, so that they reach a worker as the dataset's own do.
+    The list keeps them as objects, so that they reach a worker as the dataset's own do. In place of
+    a private function of ours it keeps a string, as a stored list must not name that function.
     """
 
     def __init__(self) -> None:
@@ -29,9 +30,11 @@ class Definitions:
     def reduce(self, value: Any) -> Any:
         if (reduced := self._reduced.get(value)) is None:
             reduced = NotImplemented
-            if value.__module__ in ("__main__", "__mp_main__") or not is_found_by_name(value):
+            name = _name_as_rebuilder(value)
+            is_scripts = value.__module__ in ("__main__", "__mp_main__")
+            if name or is_scripts or not is_found_by_name(value):
                 reduced = operator.getitem, (_DEFINITIONS, len(self.kept))
-                self.kept.append(value)
+                self.kept.append(name or value)
             self._reduced[value] = reduced
         return reduced
 
@@ -39,7 +42,20 @@ class Definitions:
 def reader(definitions: list[Any]) -> Callable[[Any], Any]:
     if not definitions:
         return pickle.loads
-    return functools.partial(pickle.loads, buffers=itertools.repeat(definitions))
+    found = [_rebuilders()[it] if type(it) is str else it for it in definitions]
+    return functools.partial(pickle.loads, buffers=itertools.repeat(found))
+
+
+def _rebuilders() -> dict[str, Any]:
+    from shmloader._shared.lone_tensor import REBUILDERS
+
+    return REBUILDERS
+
+
+def _name_as_rebuilder(value: Any) -> str | None:
+    if not str(value.__module__).startswith("shmloader._"):
+        return None
+    return next((name for name, it in _rebuilders().items() if it is value), None)
 
 
 def write_item(item: object, file: io.BytesIO, definitions: Definitions) -> None:

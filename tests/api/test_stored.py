@@ -21,8 +21,12 @@ Each loader is make_loader(range(8), 4, ...), and had run an epoch.
     given         a DataLoader with one worker and RingContext(device="meta")
     list          a SharedList
     stats         stats(made)
+
+stored/format_3.pickle.gz is a pickle of `format_3_values()`, with protocol 2. It has the first form
+of a SharedCache, and of a SharedList that is stored as its bytes.
 """
 
+import gzip
 import io
 import pickle
 import pickletools
@@ -35,10 +39,11 @@ from support.fresh import run_fresh
 from torch.utils.data import DataLoader
 
 import shmloader
-from shmloader import RingContext, make_loader
+from shmloader import RingContext, SharedCache, SharedList, make_loader
 
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "format_1.pickle"
 FORMAT_2 = FORMAT_1.with_name("format_2.pickle")
+FORMAT_3 = FORMAT_1.with_name("format_3.pickle.gz")
 
 
 def epoch(loader):
@@ -95,6 +100,28 @@ def test_format_2_loads_and_runs_and_patches_nothing(stored_again):
     assert type(stored["given"]) is DataLoader
     assert vars(DataLoader).keys() - before.keys() <= {"__slotnames__"}
     assert vars(DataLoader).items() >= before.items()
+
+
+def format_3_items():
+    tensors = torch.arange(6).view(2, 3).t(), torch.ones(2, requires_grad=True)
+    return [{"n": 1, "t": tensors}, "two", bytes(MiB), torch.nn.Parameter(torch.ones(2))]
+
+
+def format_3_values():
+    return {"list": SharedList(format_3_items()), "cache": SharedCache(abs, "2MiB")}
+
+
+def test_format_3_loads():
+    stored = pickle.loads(gzip.decompress(FORMAT_3.read_bytes()))
+    assert_same(list(stored["list"]), format_3_items())
+    assert (stored["cache"](-3), repr(stored["cache"])) == (3, "<SharedCache of abs, up to 2 MiB>")
+
+
+def test_a_list_and_a_cache_name_nothing_private_even_inside_their_items():
+    values = format_3_values()
+    values["info"] = values["cache"].cache_info()
+    assert our_names_in(values) == {"shmloader SharedList", "shmloader SharedCache"}
+    assert pickle.dumps(values, 2).count(b"shmloader") == 2
 
 
 def our_names_in(value):

@@ -182,10 +182,55 @@ def test_a_dataset_is_copied_by_value(clone):
     assert type(cloned.records) is SharedList and cloned.records == list(records())
 
 
-def test_it_is_stored_as_its_items():
+def test_a_small_one_is_stored_as_its_items():
     stored = b"cshmloader\nSharedList\n((lI1\naVtwo\natR."
     assert pickletools.optimize(pickle.dumps(SharedList([1, "two"]), 0)) == stored
     assert pickle.loads(stored) == [1, "two"]
+
+
+class Counted:
+    loads = 0
+
+    def __reduce__(self):
+        return Counted.load, ()
+
+    @staticmethod
+    def load():
+        Counted.loads += 1
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_a_large_one_is_stored_as_its_bytes(protocol):
+    items = [*records(), Counted()]
+    before = Counted.loads
+    loaded = pickle.loads(pickle.dumps(SharedList(items), protocol))
+    assert Counted.loads == before and loaded == [*items[:-1], None]
+
+
+@pytest.mark.parametrize("which", [slice(1500, None), slice(None, None, -1), slice(5, None, 2)])
+def test_a_large_slice_is_stored_with_only_its_own_items(which):
+    items = list(records())
+    stored = pickle.dumps(SharedList(items)[which], 5)
+    assert pickle.loads(stored) == items[which] and len(stored) < 1150 * len(items[which])
+    assert pickle.loads(pickle.dumps(SharedList([bytes(MiB)] * 2)[1 :: 1 << 70])) == [bytes(MiB)]
+
+
+@pytest.mark.skipif(not hasattr(torch.serialization, "safe_globals"), reason="needs torch 2.5")
+def test_allowing_the_class_does_not_let_torch_load_items_that_it_has_not_checked():
+    def load(shared):
+        torch.save(shared, file := io.BytesIO())
+        with torch.serialization.safe_globals([SharedList]):
+            return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+    assert load(SharedList(records(3))) == list(records(3))
+    with pytest.raises(pickle.UnpicklingError, match="loads"):
+        load(SharedList(records()))
+    state = SharedList(records()).__reduce_ex__(2)[2]
+    for place, value, why in [(0, 2, "a later"), (1, None, "corrupt"), (2, b"", "corrupt")]:
+        with pytest.raises(pickle.UnpicklingError, match=why):
+            SharedList.__new__(SharedList).__setstate__(
+                (*state[:place], value, *state[place + 1 :])
+            )
 
 
 def test_an_item_that_cannot_be_pickled_is_named():

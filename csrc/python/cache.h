@@ -1,0 +1,10 @@
+#pragma once
+
+#include "python/cpython.h"
+
+namespace shmloader {
+
+// Adds `CacheStore`, the memory of a SharedCache, and `CacheFlag`.
+void bind_cache(py::module_& m);
+
+}  // namespace shmloader

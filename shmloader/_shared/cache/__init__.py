@@ -1,0 +1,1 @@
+"""SharedCache: its keys, its results, and the store that holds them."""
