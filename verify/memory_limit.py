@@ -25,7 +25,7 @@ from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
 # The jobs of memory_limit_jobs.py, with limits in MiB near the least that stock needs.
-LIMITS = {"training": [896, 960, 1024], "checkpoint": [896, 1024]}
+LIMITS = {"training": [896, 960, 1024], "checkpoint": [896, 1024], "cache": [896]}
 TRANSPORTS = ("stock", "ring")
 JOB_SECONDS = 600
 CGROUPS = Path("/sys/fs/cgroup")

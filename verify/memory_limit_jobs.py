@@ -33,8 +33,28 @@ class Images(Dataset[Sample]):
         return torch.full((3, 224, 224), float(index)), index
 
 
-def make_loader(transport: str, batch_size: int, **options: Any) -> DataLoader[Sample]:
-    dataset = Images(BATCHES * batch_size)
+class Thumbnails(Dataset[Sample]):
+    """Small samples, which are cut from 880 MiB of pictures."""
+
+    def __init__(self) -> None:
+        self.load: Callable[[int], Sample] = self.decode
+
+    def __len__(self) -> int:
+        return 1536
+
+    def decode(self, index: int) -> Sample:
+        """The picture takes memory only in a cache. That spares stock's job the page faults."""
+        return torch.tensor(float(index)).expand(3, 224, 224), index
+
+    def __getitem__(self, index: int) -> Sample:
+        image, label = self.load(index)
+        return image[:, ::56, ::56].clone(), label
+
+
+def make_loader(
+    transport: str, batch_size: int, dataset: Dataset[Sample] | None = None, **options: Any
+) -> DataLoader[Sample]:
+    dataset = dataset or Images(BATCHES * batch_size)
     options |= {"batch_size": batch_size, "num_workers": 4, "multiprocessing_context": "fork"}
     if transport == "stock":
         return DataLoader(dataset, **options)
@@ -86,7 +106,30 @@ def checkpoint(transport: str) -> None:
     allocate(600 * MiB)
 
 
-JOBS: dict[str, Callable[[str], None]] = {"training": training, "checkpoint": checkpoint}
+def cache(transport: str) -> None:
+    """The ring's job has a cache that could outgrow the limit, and stock's has none. Once the cache
+    is as large as it gets, the trainer needs most of that memory."""
+    dataset, shared = Thumbnails(), None
+    if transport == "ring":
+        import shmloader
+
+        dataset.load = shared = shmloader.SharedCache(dataset.load, "8GiB")
+    loader = make_loader(transport, 64, dataset, persistent_workers=True)
+
+    def epoch() -> None:
+        images, labels = map(torch.cat, zip(*loader, strict=True))
+        assert labels.tolist() == list(range(len(dataset)))
+        assert (images == labels.view(-1, 1, 1, 1)).all()
+        print(shared and shared.cache_info(), flush=True)
+
+    epoch()
+    assert not shared or shared.cache_info().bytes > 128 * MiB, "the cache has stayed too small"
+    model = allocate(450 * MiB)
+    epoch()
+    del model
+
+
+JOBS: dict[str, Callable[[str], None]] = {it.__name__: it for it in (training, checkpoint, cache)}
 
 if __name__ == "__main__":
     torch.set_num_threads(1)

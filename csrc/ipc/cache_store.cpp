@@ -251,7 +251,8 @@ std::size_t CacheStore::give_back(std::size_t size) {
 CacheStore::Counts CacheStore::counts() const {
   const auto load = [](const auto& word) { return word.load(std::memory_order_relaxed); };
   Counts now{load(header_.hits), load(header_.misses), load(header_.items), written()};
-  if (const std::uint64_t end = kept(); end != UINT64_MAX) {
+  if (has_given_back()) {
+    const std::uint64_t end = kept();
     now.items = 0;
     now.bytes = load(header_.table_used) + end;
     walk(header_.start, [&](const CacheEntry& entry, std::uint64_t) {

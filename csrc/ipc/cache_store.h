@@ -39,7 +39,7 @@ class CacheStore {
   };
 
   // Each is raised once for all processes, and stays up.
-  enum Flag : std::uint32_t { kStopped = 1, kGaveBack = 2, kSawRandomDraw = 4 };
+  enum Flag : std::uint32_t { kStopped = 1, kToldOfGivingBack = 2, kSawRandomDraw = 4 };
 
   // The table's header must be committed. Entries, values and indices take at most `max_bytes`.
   CacheStore(Segment table, Segment values, std::size_t max_bytes);
@@ -61,6 +61,7 @@ class CacheStore {
 
   // Stops the store, and frees up to `size` bytes of its newest values. Returns how many.
   std::size_t give_back(std::size_t size);
+  bool has_given_back() const { return kept() != UINT64_MAX; }
 
   // Returns true to the one caller that raised it.
   bool raise(Flag flag) {

@@ -2,7 +2,7 @@
 
 #include <pybind11/native_enum.h>
 
-#include "ipc/cache_store.h"
+#include "ipc/cache_watch.h"
 
 namespace shmloader {
 namespace {
@@ -51,12 +51,34 @@ std::size_t add_cached(CacheStore& store, std::string_view key,
   return wanted;
 }
 
+using PyGaugeTerm = std::tuple<std::string, std::vector<std::string>, std::int64_t>;
+using PyGauge = std::pair<std::int64_t, std::vector<PyGaugeTerm>>;
+
+// The watch comes last, so that its thread has ended before the store goes.
+struct PyCacheWatch {
+  PyCacheWatch(py::object watched, const std::vector<PyGauge>& gauges, std::int64_t reserve)
+      : store(std::move(watched)), watch(store.cast<CacheStore&>(), to_gauges(gauges), reserve) {}
+
+  static std::vector<MemoryGauge> to_gauges(const std::vector<PyGauge>& given) {
+    std::vector<MemoryGauge> gauges;
+    for (const auto& [base, terms] : given) {
+      gauges.push_back({base, {}});
+      for (const auto& [path, names, factor] : terms)
+        gauges.back().terms.push_back({path, names, factor});
+    }
+    return gauges;
+  }
+
+  py::object store;
+  CacheWatch watch;
+};
+
 }  // namespace
 
 void bind_cache(py::module_& m) {
   py::native_enum<CacheStore::Flag>(m, "CacheFlag", "enum.Enum")
       .value("STOPPED", CacheStore::kStopped)
-      .value("GAVE_BACK", CacheStore::kGaveBack)
+      .value("TOLD_OF_GIVING_BACK", CacheStore::kToldOfGivingBack)
       .value("SAW_RANDOM_DRAW", CacheStore::kSawRandomDraw)
       .finalize();
   m.attr("CACHE_HEADER_BYTES") = CacheStore::kHeaderBytes;
@@ -78,14 +100,15 @@ void bind_cache(py::module_& m) {
            })
       .def("add", add_cached)
       .def("written", &CacheStore::written)
-      // It keeps the GIL, which holds up the threads that are using up the memory.
-      .def("give_back", &CacheStore::give_back)
+      .def("has_given_back", &CacheStore::has_given_back)
       .def("raise_flag", &CacheStore::raise)
       .def("count", &CacheStore::count)
       .def("counts", [](const CacheStore& self) {
         const CacheStore::Counts now = self.counts();
         return std::tuple(now.hits, now.misses, now.items, now.bytes);
       });
+  py::class_<PyCacheWatch>(m, "CacheWatch")
+      .def(py::init<py::object, const std::vector<PyGauge>&, std::int64_t>());
 }
 
 }  // namespace shmloader

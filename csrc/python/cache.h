@@ -4,7 +4,7 @@
 
 namespace shmloader {
 
-// Adds `CacheStore`, the memory of a SharedCache, and `CacheFlag`.
+// Adds `CacheStore`, the memory of a SharedCache, with its `CacheFlag` and `CacheWatch`.
 void bind_cache(py::module_& m);
 
 }  // namespace shmloader

@@ -1,5 +1,8 @@
 // A SharedCache's memory: writers that race or are killed, its bounds, and a table that is corrupt.
-#include "ipc/cache_store.h"
+#include <filesystem>
+#include <fstream>
+
+#include "ipc/cache_watch.h"
 #include "tests/fixtures.h"
 
 namespace shmloader::testing {
@@ -118,6 +121,32 @@ TEST(a_value_that_is_given_back_during_a_read_is_a_miss) {
   for (std::size_t n = 0; n <= 100; ++n) CHECK(cache.has(n, kValueBytes) == (n < 10));
   CHECK(cache.store.counts().items == 10 && cache.store.counts().bytes < 11 * kValueBytes);
   CHECK(allocated_bytes(cache.values.handle()) < 12 * kValueBytes);
+}
+
+TEST(the_watch_gives_back_once_a_gauge_is_under_half_the_reserve) {
+  need_linux("files that tell of free memory");
+  const std::string path = "gauge-" + std::to_string(this_process());
+  const auto show = [&](int free_kib) {
+    std::ofstream(path + ".new") << "other 999\nfree: " << free_kib << " kB\ncached 100\n";
+    std::filesystem::rename(path + ".new", path);
+  };
+  const MemoryGauge gauge{-100 * 1024, {{path, {"free:", "cached"}, 1024}}};
+  const MemoryGauge unreadable{0, {{path + ".missing", {}, 1}}};
+  TestCache cache;
+  for (std::size_t n = 0; n < 100; ++n) cache.add(n, 10 * KiB);
+  show(50);
+  CHECK(gauge.read() == 50 * 1024 && !unreadable.read());
+  CacheWatch(cache.store, {unreadable, gauge}, 100 * 1024);  // It looks once before it ends.
+  CHECK(!cache.store.has_given_back());
+  show(40);
+  CacheWatch(cache.store, {unreadable, gauge}, 100 * 1024);
+  CHECK(cache.store.counts().items == 94);
+
+  show(50);
+  const CacheWatch watch(cache.store, {gauge}, 100 * 1024);
+  show(0);
+  while (cache.has(0, 10 * KiB)) std::this_thread::yield();
+  std::filesystem::remove(path);
 }
 
 TEST(killed_writers_spoil_no_cached_value) {

@@ -130,13 +130,21 @@ def fill_and_drop():
     gc.disable()
     del cache
     assert not procfs.segment_files()
-    wait_for(lambda: procfs.footprint() == before)
+    wait_for(lambda: procfs.footprint() == before)  # /proc may still list a thread that has ended.
     return empty, full
 
 
 def test_it_takes_what_its_contents_do_until_its_last_reference_goes():
     empty, full = run_fresh(fill_and_drop)
     assert empty <= 64 * KiB and 1 < full / (100 * 200 * KiB) < 1.01
+
+
+def test_a_forked_child_can_drop_it():
+    caches = [SharedCache(abs, "1MiB")]
+    child = FORK.Process(target=lambda: caches.pop()(-1))
+    child.start()
+    child.join()
+    assert (child.exitcode, caches[0](-1), caches[0].cache_info().hits) == (0, 1, 1)
 
 
 def train_for_ever():
@@ -181,8 +189,8 @@ def under_a_limit(folder):
     use(0)
     assert check_epoch(cache, 60).items == stopped
 
-    use(room - 100 * MiB)
     files = procfs.segment_files()
+    use(room - 100 * MiB)
     wait_for(lambda: procfs.allocated_bytes(files) < MiB)
     after = check_epoch(cache, 60)
     assert after.items == 0 and after.bytes < MiB
@@ -194,7 +202,7 @@ def test_it_stops_before_memory_runs_short_and_gives_back_if_it_does(tmp_path):
     with Fresh(under_a_limit, tmp_path, wrapper=wrapper) as job:
         job.result()
         assert job.output.count("stops growing at") == 1, job.output
-        assert job.output.count("is giving memory back") == 1, job.output
+        assert job.output.count("has given memory back") == 1, job.output
         assert "the container's memory limit of 1 GiB leaves 200 MiB" in job.output
 
 

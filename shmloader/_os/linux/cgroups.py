@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from shmloader._os.linux.procfs import read_counters, read_text
+from shmloader._os.portable.memory import Term
 
 # v1 writes "no limit" as the largest multiple of the page size.
 _UNLIMITED = 1 << 62
+_USAGE = {1: "memory.usage_in_bytes", 2: "memory.current"}
 # The counters of memory that the kernel can take back. "cache" and "file" are left out, as they
 # include shared memory. v1 has no counter for reclaimable slab.
 _RECLAIMABLE = {
@@ -41,10 +43,17 @@ class Cgroup:
 
     def unreclaimable(self) -> int:
         """Usage, less the caches that the kernel would drop before it killed anything."""
-        usage = self._number("memory.current" if self.version == 2 else "memory.usage_in_bytes")
+        usage = self._number(_USAGE[self.version])
         stat = read_counters(self.folder / "memory.stat")
         reclaimable = sum(stat.get(name, 0) for name in _RECLAIMABLE[self.version])
         return max((usage or 0) - reclaimable, 0)
+
+    def usage_terms(self) -> list[Term]:
+        """They take `unreclaimable` off a gauge."""
+        return [
+            Term(bytes(self.folder / _USAGE[self.version]), (), -1),
+            Term(bytes(self.folder / "memory.stat"), _RECLAIMABLE[self.version], 1),
+        ]
 
     def cpu_quota(self) -> float | None:
         """In cores."""

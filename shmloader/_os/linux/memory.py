@@ -13,14 +13,14 @@ from pathlib import Path
 from shmloader._os.linux.cgroups import find_cgroups
 from shmloader._os.linux.procfs import read_counters, read_text
 from shmloader._os.portable import memory as portable
+from shmloader._os.portable.memory import Gauge, Term, less_margin
 from shmloader._os.portable.memory import Headroom as Headroom
-from shmloader._os.portable.memory import less_margin
 from shmloader._os.portable.memory import physical_bytes as physical_bytes
 from shmloader._os.posix.limits import soft_limits
 from shmloader._sizes import format_size
 
 MEASURES_GROWTH = True
-_MiB = 1 << 20
+_MOST_MARGIN = 1 << 30
 
 
 class HostMemory(portable.HostMemory):
@@ -34,7 +34,7 @@ class HostMemory(portable.HostMemory):
         """The tightest limit of any cgroup that we are in."""
         return min((n for c in self._cgroups if (n := c.limit()) is not None), default=None)
 
-    def headroom(self, most_margin: int = 1024 * _MiB) -> Headroom | None:
+    def headroom(self, most_margin: int = _MOST_MARGIN) -> Headroom | None:
         """The least room under any limit, or None if nothing can be read."""
         rooms = []
         host = read_counters(self._root / "proc/meminfo")
@@ -47,6 +47,17 @@ class HostMemory(portable.HostMemory):
                 bound = f"the container's memory limit of {format_size(limit)}"
                 rooms.append(Headroom(room, bound))
         return min(rooms, key=lambda room: room.size, default=None)
+
+    def gauges(self) -> list[Gauge]:
+        gauges, host = [], read_counters(path := self._root / "proc/meminfo")
+        if "MemAvailable" in host:
+            total = host.get("MemTotal", 0) * 1024
+            margin = total - less_margin(total, total, _MOST_MARGIN)
+            gauges.append(Gauge(-margin, [Term(bytes(path), ("MemAvailable:",), 1024)]))
+        for cgroup in self._cgroups:
+            if (limit := cgroup.limit()) is not None:
+                gauges.append(Gauge(less_margin(limit, limit, _MOST_MARGIN), cgroup.usage_terms()))
+        return gauges
 
     def oom_kills(self) -> int | None:
         return next((n for c in self._cgroups if (n := c.oom_kills()) is not None), None)

@@ -3,6 +3,7 @@
 import os
 import sys
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from shmloader._sizes import format_size
 
@@ -20,6 +21,21 @@ class Headroom:
         return f"{self.bound} leaves {format_size(self.size)}"
 
 
+class Term(NamedTuple):
+    """`factor` times the sum of some counters in a file, or times the number that it holds."""
+
+    path: bytes
+    counters: tuple[str, ...]
+    factor: int
+
+
+class Gauge(NamedTuple):
+    """The room under one limit is `base` plus the terms. A thread can read that without Python."""
+
+    base: int
+    terms: list[Term]
+
+
 def less_margin(free: int, total: int, most: int) -> int:
     """Leave a margin, as the rest of the job may allocate between our check and our allocation."""
     return max(free - min(max(total // 20, 32 * _MiB), most), 0)
@@ -33,6 +49,10 @@ class HostMemory:
     def headroom(self, most_margin: int = 1024 * _MiB) -> Headroom | None:
         """The least room under any limit, or None if that is not known."""
         return None
+
+    def gauges(self) -> list[Gauge]:
+        """One for each present limit that kills a process. The least reading is the headroom."""
+        return []
 
     def refusal(self, size: int, *, workers: int = 1, ranks: int = 1) -> str:
         """Why `size` bytes for each worker of each rank do not fit, or "" if they do."""

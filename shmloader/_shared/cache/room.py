@@ -7,24 +7,19 @@ the cache give memory back.
 
 from __future__ import annotations
 
-import contextlib
-import threading
-import time
-import weakref
-from typing import Protocol
-
+from shmloader import _native
 from shmloader._errors import SegmentError
-from shmloader._os import memory, processes
+from shmloader._os import memory
 from shmloader._sizes import format_size
+
+if _native.IS_LOADED:
+    from shmloader import _core
 
 # A cache leaves at least this much free, beyond the margin of `headroom`. With under half of it
 # left, the cache gives back what makes it free again.
 _RESERVE = 256 << 20
 # How far a cache may grow from one look to the next.
 _STEP_BYTES = 32 << 20
-# The thread sleeps for as long as a job that grows at this rate would take to fill the memory.
-_BYTES_A_SECOND = 8 << 30
-_SHORTEST_SLEEP, _LONGEST_SLEEP = 0.01, 1.0
 
 
 def allowance(written: int, wanted: int, trainer: int) -> int:
@@ -43,50 +38,7 @@ def allowance(written: int, wanted: int, trainer: int) -> int:
     return min(wanted + _STEP_BYTES, most)
 
 
-class Giver(Protocol):
-    def give_back(self, size: int, why: str) -> int:
-        """Free up to `size` bytes, and return how many."""
-
-
-class _Watch:
-    """One thread serves all the caches that this process has made, and ends after the last."""
-
-    def __init__(self) -> None:
-        self._forget()
-        processes.after_fork_in_child(self._forget)
-
-    def _forget(self) -> None:
-        self._lock = threading.Lock()
-        self._caches: list[weakref.ref[Giver]] = []  # The thread runs while this has any.
-
-    def add(self, cache: Giver) -> None:
-        if memory.host_memory().headroom() is None:
-            return
-        with self._lock:
-            if not self._caches:
-                threading.Thread(target=self._run, name="shmloader_cache", daemon=True).start()
-            self._caches.append(weakref.ref(cache))
-
-    def _run(self) -> None:
-        while True:
-            time.sleep(self._look())
-            with self._lock:
-                self._caches = [it for it in self._caches if it() is not None]
-                if not self._caches:
-                    return
-
-    def _look(self) -> float:
-        """Returns the seconds until the next look."""
-        if (room := memory.host_memory().headroom()) is None:
-            return _LONGEST_SLEEP
-        if room.size < _RESERVE // 2:
-            lacking = _RESERVE - room.size
-            for reference in self._caches[::-1]:
-                # A filter may turn the warning into an error, which nothing here could handle.
-                with contextlib.suppress(Warning):
-                    if lacking > 0 and (cache := reference()) is not None:
-                        lacking -= cache.give_back(lacking, str(room))
-        return min(max(room.size / _BYTES_A_SECOND, _SHORTEST_SLEEP), _LONGEST_SLEEP)
-
-
-watch = _Watch().add
+def watch(store: _core.CacheStore) -> _core.CacheWatch | None:
+    """The thread runs for as long as the caller keeps the result."""
+    gauges = memory.host_memory().gauges()
+    return _core.CacheWatch(store, gauges, _RESERVE) if gauges else None

@@ -40,7 +40,7 @@ class Store:
     def watch(self) -> None:
         """Call this in each rank's trainer."""
         self._trainer = os.getpid()
-        room.watch(self)
+        self._watch = room.watch(self._native)
 
     def counts(self) -> tuple[int, int, int, int]:
         return self._native.counts()
@@ -66,6 +66,11 @@ class Store:
 
     def add(self, key: str, parts: list[memoryview]) -> None:
         native = self._native
+        if native.has_given_back() and native.raise_flag(_core.CacheFlag.TOLD_OF_GIVING_BACK):
+            warn(
+                f"{self._name} has given memory back, as the job had nearly run out. The results "
+                "that it dropped are computed on each call. Add memory, or lower max_bytes."
+            )
         try:
             while wanted := native.add(key, parts, self._allowed):
                 self._allowed = room.allowance(native.written(), wanted, self._trainer)
@@ -83,15 +88,6 @@ class Store:
                 "random, NumPy or torch, as every epoch would then get the same draw. Cache only "
                 "the steps before the first random one."
             )
-
-    def give_back(self, size: int, why: str) -> int:
-        freed = self._native.give_back(size)
-        if freed and self._native.raise_flag(_core.CacheFlag.GAVE_BACK):
-            warn(
-                f"{self._name} is giving memory back, as {why}. The results that it drops are "
-                "computed on each call. Raise that limit, or lower max_bytes."
-            )
-        return freed
 
 
 class NoStore:
