@@ -1,6 +1,7 @@
-"""Train a small CNN on JPEG files, over the stock transport and over the ring.
+"""Train a small CNN on JPEG files: on stock, on the ring, and on the ring with a cache.
 
-The two runs differ in one argument, `transport`. Their losses must be identical at every step.
+The runs differ only in `transport`, and in whether a SharedCache stands in for `decode`. Their
+losses must be identical at every step.
 """
 
 from __future__ import annotations
@@ -23,15 +24,16 @@ from torch.utils.data import Dataset
 
 import shmloader
 
-SIDE = 224
+DECODED_SIDE, SIDE = 256, 224
 Sample = tuple[torch.Tensor, int]
 
 
 class Photos(Dataset[Sample]):
     """Labelled by subfolder. With a single folder, the label is how far a picture was turned."""
 
-    def __init__(self, root: Path, files: list[Path]) -> None:
+    def __init__(self, root: Path, files: list[Path], cache: str | None = None) -> None:
         self.files = files
+        self.decode = shmloader.SharedCache(decode, cache) if cache is not None else decode
         folders = [file.relative_to(root).parent.parts[:1] for file in files]
         names = sorted(set(folders))
         self.labels = [names.index(folder) for folder in folders] if len(names) > 1 else None
@@ -41,7 +43,7 @@ class Photos(Dataset[Sample]):
         return len(self.files)
 
     def __getitem__(self, index: int) -> Sample:
-        image = augment(decode(self.files[index]))
+        image = augment(self.decode(self.files[index]))
         if self.labels:
             label = self.labels[index]
         else:
@@ -52,18 +54,19 @@ class Photos(Dataset[Sample]):
 
 
 def decode(file: Path) -> Image.Image:
+    """All that is the same in every epoch: decoding, and resizing the shorter side."""
     with Image.open(file) as image:
-        image.draft("RGB", (SIDE, SIDE))  # Decodes a large photograph at a fraction of its size.
-        return image.convert("RGB")
+        image.draft("RGB", (DECODED_SIDE,) * 2)  # Decodes a large photograph at a smaller size.
+        scale = min(DECODED_SIDE / min(image.size), 1)
+        size = round(image.width * scale), round(image.height * scale)
+        return image.convert("RGB").resize(size, Image.Resampling.BILINEAR)
 
 
 def augment(image: Image.Image) -> Image.Image:
     """A random crop and flip. The DataLoader seeds `random` in each worker."""
-    side = min(image.size) * random.uniform(0.6, 0.99)
-    left, top = (random.uniform(0, length - side) for length in image.size)
-    image = image.resize(
-        (SIDE, SIDE), Image.Resampling.BILINEAR, box=(left, top, left + side, top + side)
-    )
+    # A picture that is too small is padded with black.
+    left, top = (random.randint(*sorted((0, length - SIDE))) for length in image.size)
+    image = image.crop((left, top, left + SIDE, top + SIDE))
     return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image
 
 
@@ -71,7 +74,6 @@ class Trainer:
     def __init__(
         self, photos: Photos, transport: Literal["ring", "stock"], batch_size: int, workers: int
     ) -> None:
-        self.transport = transport
         self.loader = shmloader.make_loader(
             photos,
             batch_size=batch_size,
@@ -104,31 +106,32 @@ class Trainer:
         self.losses.append(losses)
 
 
-def compare(stock: Trainer, ring: Trainer, epochs: int) -> bool:
-    """Train both, an epoch at a time. Returns whether every loss was the same."""
-    print(f"\n{'epoch':<8}{'stock loss':>12}{'ring loss':>12}{'stock img/s':>13}{'ring img/s':>12}")
+def compare(trainers: dict[str, Trainer], epochs: int) -> bool:
+    """Train them all, an epoch at a time. Returns whether every loss was the same."""
+    heads = [f"{name} {what}" for what in ("loss", "img/s") for name in trainers]
+    print(f"\n{'epoch':<8}" + "".join(f"{head:>13}" for head in heads))
+    runs = list(trainers.values())
     for epoch in range(epochs + 1):
-        # They take turns to go first, so that a drift in the machine's speed favours neither.
-        for trainer in (stock, ring) if epoch % 2 else (ring, stock):
+        # They take turns to go first, so that a drift in the machine's speed favours none.
+        for trainer in runs[:: 1 if epoch % 2 else -1]:
             trainer.train_epoch()
-        losses = "".join(f"{statistics.fmean(t.losses[-1]):12.6f}" for t in (stock, ring))
-        speeds = f"{stock.speeds[-1]:13.0f}{ring.speeds[-1]:12.0f}"
-        print(f"{epoch or 'warm-up':<8}{losses}{speeds}", flush=True)
+        losses = "".join(f"{statistics.fmean(it.losses[-1]):13.6f}" for it in runs)
+        speeds = "".join(f"{it.speeds[-1]:13.0f}" for it in runs)
+        print(f"{epoch or 'first':<8}{losses}{speeds}", flush=True)
 
-    print()
-    medians = []
-    for trainer in (stock, ring):
+    print("\nAfter the first epoch, which fills the cache:")
+    stock = statistics.median(runs[0].speeds[1:])
+    for name, trainer in trainers.items():
         timed = trainer.speeds[1:]
-        medians.append(statistics.median(timed))
+        label = shmloader.stats(trainer.loader).transport + " + cache" * (name == "cache")
         print(
-            f"{shmloader.stats(trainer.loader).transport:<6}{medians[-1]:.0f} images/s "
-            f"(median after warm-up; {min(timed):.0f} to {max(timed):.0f})"
+            f"{label:<13}{statistics.median(timed):5.0f} images/s "
+            f"({min(timed):.0f} to {max(timed):.0f}), {statistics.median(timed) / stock:.2f}x stock"
         )
-    print(f"The ring trains at {medians[1] / medians[0]:.2f}x the speed of stock.")
-    if stock.losses != ring.losses:
+    if any(it.losses != runs[0].losses for it in runs):
         print("THE LOSSES DIFFER.")
         return False
-    print(f"The losses are identical at all {sum(map(len, ring.losses))} steps.")
+    print(f"The losses are identical at all {sum(map(len, runs[0].losses))} steps.")
     return True
 
 
@@ -154,7 +157,7 @@ def draw_jpegs(root: Path, count: int) -> None:
 
 
 def find_jpegs(root: Path, count: int) -> list[Path]:
-    """Up to `count` files that decode. Trying them also puts them in the page cache for both."""
+    """Up to `count` files that decode. Trying them also puts them in the page cache for all."""
     if not root.is_dir():
         sys.exit(f"{root} is not a folder.")
     found = sorted(
@@ -195,9 +198,10 @@ def main() -> int:
         "--images", type=Path, metavar="FOLDER", help="your own files, flat or a subfolder a class"
     )
     parser.add_argument("--count", type=positive, default=640, help="most images to use")
-    parser.add_argument("--epochs", type=positive, default=6, help="timed, after one to warm up")
+    parser.add_argument("--epochs", type=positive, default=6, help="timed, after the first")
     parser.add_argument("--batch-size", type=positive, default=64, help="images in a step")
     parser.add_argument("--workers", type=positive, default=2, help="for each loader")
+    parser.add_argument("--cache", default="2GiB", metavar="SIZE", help="the cache's max_bytes")
     options = parser.parse_args()
     torch.set_num_threads(max(1, min(4, len(os.sched_getaffinity(0)) - options.workers)))
 
@@ -206,12 +210,26 @@ def main() -> int:
         if options.images is None:
             print(f"Drawing {options.count} JPEG files.", flush=True)
             draw_jpegs(root, options.count)
-        photos = Photos(root, find_jpegs(root, options.count))
+        files = find_jpegs(root, options.count)
+        try:
+            photos, cached = Photos(root, files), Photos(root, files, options.cache)
+        except ValueError as error:
+            parser.error(f"--cache: {error}")
         task = f"in {photos.classes} classes" if photos.labels else "to tell which way is up"
         print(f"Training on {len(photos)} images {task}, with {options.workers} workers.")
-        stock = Trainer(photos, "stock", options.batch_size, options.workers)
-        ring = Trainer(photos, "ring", options.batch_size, options.workers)
-        return 0 if compare(stock, ring, options.epochs) else 1
+        settings = options.batch_size, options.workers
+        trainers = {
+            "stock": Trainer(photos, "stock", *settings),
+            "ring": Trainer(photos, "ring", *settings),
+            "cache": Trainer(cached, "ring", *settings),
+        }
+        are_identical = compare(trainers, options.epochs)
+        if isinstance(cached.decode, shmloader.SharedCache):
+            hits, misses, items, size = cached.decode.cache_info()
+            print(
+                f"The cache holds {items} images in {size >> 20} MiB: {hits} hits, {misses} misses."
+            )
+        return 0 if are_identical else 1
 
 
 if __name__ == "__main__":

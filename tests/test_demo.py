@@ -28,8 +28,10 @@ def assert_trained(done, task, steps):
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"Training on {task}" in done.stdout
     assert f"identical at all {steps} steps" in done.stdout
-    speeds = [line.split()[0] for line in done.stdout.splitlines() if "images/s" in line]
-    assert speeds == ["stock", "ring"]
+    speeds = [line[:13].strip() for line in done.stdout.splitlines() if "images/s" in line]
+    assert speeds == ["stock", "ring", "ring + cache"]
+    count = task.split()[0]
+    assert f"holds {count} images" in done.stdout and f"{count} hits, {count} misses" in done.stdout
 
 
 def save_jpeg(path, mode="RGB", size=(80, 60)):
