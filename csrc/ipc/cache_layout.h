@@ -37,6 +37,7 @@ struct CacheHeader {
   // The complement of the offset from which values have been given back. It only grows.
   std::atomic<std::uint64_t> cut;
   std::atomic<std::uint32_t> flags;
+  std::atomic<std::uint64_t> readers;  // The processes that have ever read a value.
 
   // Bytes that writers have claimed, and those of them that the host has allocated.
   alignas(kLine) std::atomic<std::uint64_t> claimed;

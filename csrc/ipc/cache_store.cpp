@@ -28,6 +28,21 @@ void advance_to(std::atomic<std::uint64_t>& word, std::uint64_t least) {
   }
 }
 
+// The address of a range that was read from shared memory. `bound` spares most system calls.
+std::byte* checked_address(const Segment& segment, const Mapping& mapping,
+                           std::atomic<std::size_t>& bound, Range range) {
+  const auto fits = [&](std::size_t size) {
+    return range.offset <= size && range.size <= size - range.offset;
+  };
+  if (!fits(mapping.size())) throw CorruptSegment("some of a cache lies outside its segment");
+  if (!fits(bound.load(std::memory_order_relaxed))) {
+    const std::size_t now = segment.accessible_bytes(range.end());
+    if (!fits(now)) throw CorruptSegment("some of a cache lies past its segment's end");
+    bound.store(now, std::memory_order_relaxed);
+  }
+  return mapping.data() + range.offset;
+}
+
 }  // namespace
 
 CacheStore::Key CacheStore::Key::of(std::string_view bytes) {
@@ -41,20 +56,13 @@ CacheStore::CacheStore(Segment table, Segment values, std::size_t max_bytes)
     : table_(std::move(table)),
       values_(std::move(values)),
       max_bytes_(max_bytes),
-      mapping_(table_.map(table_.capacity())),
+      table_mapping_(table_.map(table_.capacity())),
+      values_mapping_(address_space_is_limited() ? nullptr : values_.map(max_bytes)),
       header_(*reinterpret_cast<CacheHeader*>(bytes_at(0, kHeaderBytes))) {}
 
 std::byte* CacheStore::bytes_at(std::uint64_t place, std::uint64_t size) const {
-  const auto fits = [&](std::size_t bound) { return place <= bound && size <= bound - place; };
-  if (place % alignof(CacheEntry) != 0 || !fits(mapping_->size())) {
-    throw CorruptSegment("a cache's entry lies outside its table");
-  }
-  if (!fits(accessible_.load(std::memory_order_relaxed))) {
-    const std::size_t now = table_.accessible_bytes(place + size);
-    if (!fits(now)) throw CorruptSegment("a cache's entry lies past the end of its table");
-    accessible_.store(now, std::memory_order_relaxed);
-  }
-  return mapping_->data() + place;
+  if (place % alignof(CacheEntry) != 0) throw CorruptSegment("a cache's entry is not aligned");
+  return checked_address(table_, *table_mapping_, table_bound_, {place, size});
 }
 
 CacheEntry& CacheStore::entry_at(std::uint64_t place) const {
@@ -120,17 +128,37 @@ std::optional<CachedValue> CacheStore::find(Key key) const {
 }
 
 bool CacheStore::read(std::size_t offset, std::span<std::byte> into) const {
-  // give_back() moves the cut before it frees anything. So if the copy met freed bytes, a look at
-  // the cut after the copy shows it. As a write that releases, that look cannot precede the copy.
-  const auto is_kept = [&] {
-    return offset + into.size() <= ~header_.cut.fetch_add(0, std::memory_order_seq_cst);
-  };
-  try {
+  const Range range{offset, into.size()};
+  if (reads_through_mapping()) {
+    std::copy_n(checked_address(values_, *values_mapping_, values_bound_, range), range.size,
+                into.data());
+  } else {
     values_.read(offset, into);
-  } catch (const CorruptSegment&) {
-    if (is_kept()) throw;
   }
-  return is_kept();
+  return is_kept(range);
+}
+
+bool CacheStore::reads_through_mapping() const {
+  if (reader_.exchange(this_process(), std::memory_order_relaxed) != this_process()) {
+    const std::uint64_t earlier = header_.readers.fetch_add(1, std::memory_order_relaxed);
+    uses_mapping_.store(values_mapping_ && earlier < kMappingReaders, std::memory_order_relaxed);
+  }
+  return uses_mapping_.load(std::memory_order_relaxed);
+}
+
+// Call this after reading or writing values. give_back() moves the cut before it frees anything, so
+// if that access met freed bytes, the cut shows it now.
+bool CacheStore::is_kept(Range used) const {
+  // A write that releases, and not a load, so that it cannot come before the access.
+  if (used.end() <= ~header_.cut.fetch_add(0, std::memory_order_seq_cst)) return true;
+  discard_past_cut(used.end());  // The access may have allocated those pages again.
+  return false;
+}
+
+// The segment keeps its length, or a reader's mapping would fault.
+void CacheStore::discard_past_cut(std::size_t end) const {
+  const std::size_t from = whole_pages(kept()), to = whole_pages(end);
+  if (from < to) values_.discard({from, to - from});
 }
 
 std::size_t CacheStore::add(Key key, Parts value, std::size_t allowed) {
@@ -145,7 +173,9 @@ std::size_t CacheStore::add(Key key, Parts value, std::size_t allowed) {
   if (const std::size_t wanted = claim(size, std::min(allowed, max_bytes_))) {
     return wanted <= max_bytes_ ? wanted : 0;
   }
-  const std::uint64_t place = write_entry(key, write_value(value, value_size));
+  const CachedValue stored = write_value(value, value_size);
+  if (!is_kept({stored.offset, stored.size})) return 0;
+  const std::uint64_t place = write_entry(key, stored);
   header_.written.fetch_add(size, std::memory_order_relaxed);
   publish(key, place, link);
   return 0;
@@ -244,7 +274,7 @@ std::size_t CacheStore::give_back(std::size_t size) {
   if (freed == 0) return 0;
   raise(kStopped);
   advance_to(header_.cut, ~from);
-  values_.discard_end({from, freed});
+  discard_past_cut(end);
   return freed;
 }
 

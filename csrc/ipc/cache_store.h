@@ -9,8 +9,8 @@
 // changed: a writer makes a new one whenever the entries have doubled. An old index stays right,
 // and only gives a longer walk.
 //
-// Values have a segment of their own, which is copied from and to, and not kept mapped. So they
-// cost a process no page faults and no page tables, and can be given back while others read them.
+// Values have a segment of their own, so that they can be given back while the list stays whole.
+// They are always copied out, and a reader checks after its copy that they were still there.
 #pragma once
 
 #include <optional>
@@ -18,12 +18,16 @@
 #include <string_view>
 
 #include "ipc/cache_layout.h"
+#include "os/fork.h"
 
 namespace shmloader {
 
 class CacheStore {
  public:
   static constexpr std::size_t kHeaderBytes = sizeof(CacheHeader);
+  // A copy from a mapping takes a third of the time of a read by the kernel. But it costs each
+  // process page tables, of 0.2% of the values. So only the first readers use their mapping.
+  static constexpr std::uint64_t kMappingReaders = 32;
 
   struct Key {
     static Key of(std::string_view bytes);
@@ -87,6 +91,9 @@ class CacheStore {
   const CacheEntry* search(Key key, Link& link) const;
 
   std::uint64_t kept() const { return ~header_.cut.load(std::memory_order_seq_cst); }
+  bool reads_through_mapping() const;
+  bool is_kept(Range used) const;
+  void discard_past_cut(std::size_t end) const;
   std::uint64_t claim(std::size_t size, std::size_t limit);
   std::uint64_t allocate_in_table(std::size_t size);
   CachedValue write_value(Parts parts, std::size_t size);
@@ -97,9 +104,13 @@ class CacheStore {
 
   Segment table_, values_;
   std::size_t max_bytes_;
-  std::shared_ptr<Mapping> mapping_;
+  std::shared_ptr<Mapping> table_mapping_;
+  std::shared_ptr<Mapping> values_mapping_;  // Null under `ulimit -v`.
+  // How far each mapping can be touched. These may be out of date.
+  mutable std::atomic<std::size_t> table_bound_{0}, values_bound_{0};
   CacheHeader& header_;
-  mutable std::atomic<std::size_t> accessible_{0};  // Of the table. It may be out of date.
+  mutable std::atomic<ProcessId> reader_{0};  // The process for which the next field holds.
+  mutable std::atomic<bool> uses_mapping_{false};
 };
 
 }  // namespace shmloader

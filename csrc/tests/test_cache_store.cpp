@@ -106,6 +106,7 @@ TEST(a_cache_grows_only_as_far_as_it_is_allowed) {
 
 TEST(a_value_that_is_given_back_during_a_read_is_a_miss) {
   constexpr std::size_t kValueBytes = 40 * KiB;
+  need_hole_punching();
   TestCache cache;
   for (std::size_t n = 0; n < 100; ++n) cache.add(n, kValueBytes);
   std::atomic<std::size_t> left{100};
@@ -121,6 +122,25 @@ TEST(a_value_that_is_given_back_during_a_read_is_a_miss) {
   for (std::size_t n = 0; n <= 100; ++n) CHECK(cache.has(n, kValueBytes) == (n < 10));
   CHECK(cache.store.counts().items == 10 && cache.store.counts().bytes < 11 * kValueBytes);
   CHECK(allocated_bytes(cache.values.handle()) < 12 * kValueBytes);
+}
+
+TEST(only_the_first_readers_of_a_cache_use_their_mapping) {
+  need_linux("segments that can be cut short");
+  TestCache cache;
+  cache.add(1, 100);
+  const CachedValue value = *cache.store.find(cache.key("1"));
+  // A mapping shows zeros past the file's end, within its last page. A read by the kernel fails.
+  const Bytes read = Bytes::on_heap(value.size);
+  CHECK(cache.has(1, 100));
+  for (std::size_t reader = 1; reader < CacheStore::kMappingReaders + 2; ++reader) {
+    Child([&] {
+      CHECK(cache.has(1, 100));
+      CHECK(cache.values.discard_end({50, 50}));
+      const bool threw = throws<CorruptSegment>([&] { cache.store.read(0, read.span()); });
+      CHECK(threw == (reader >= CacheStore::kMappingReaders));
+      cache.values.write(0, pattern(1, 100).span());
+    }).finish();
+  }
 }
 
 TEST(the_watch_gives_back_once_a_gauge_is_under_half_the_reserve) {

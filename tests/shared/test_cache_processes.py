@@ -196,7 +196,7 @@ def under_a_limit(folder):
     assert after.items == 0 and after.bytes < MiB
 
 
-@pytest.mark.needs("memfd")
+@pytest.mark.needs("memfd", "hole punching")
 def test_it_stops_before_memory_runs_short_and_gives_back_if_it_does(tmp_path):
     wrapper = with_memory_limit(tmp_path, 1024 * MiB, 0)
     with Fresh(under_a_limit, tmp_path, wrapper=wrapper) as job:

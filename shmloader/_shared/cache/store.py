@@ -17,7 +17,7 @@ if _native.IS_LOADED:
     from shmloader import _core
 
 MISSING = object()
-# Under `ulimit -v`, the table's mapping may take one part in so many of the free addresses.
+# Under `ulimit -v` only the table is mapped, and may take one part in so many of the addresses.
 _ADDRESS_SHARE = 8
 
 
