@@ -1,9 +1,10 @@
-"""SharedList against a list: a worker's growth, the time of a read, and the time to build."""
+"""SharedList against a list: a worker's growth, and the time to read, build and store."""
 
 from __future__ import annotations
 
 import argparse
 import functools
+import io
 import json
 import pickle
 import random
@@ -22,6 +23,7 @@ from benchmarks.fresh import run_fresh
 from shmloader._cli.bench.measure import describe_host
 from shmloader._cli.bench.table import columns, number, title
 from shmloader._os import memory
+from shmloader._os.linux.procfs import read_counters
 
 _ANNOTATIONS, _WORKERS, _READS = 500_000, 4, 100_000
 _MiB = 1 << 20
@@ -37,6 +39,12 @@ _ITEMS: dict[str, Callable[[int], Any]] = {
     "annotation": _annotation,
     "array of 1 KiB": lambda n: np.full(256, n, np.float32),
     "tensor of 1 KiB": lambda n: torch.full((256,), n, dtype=torch.float32),
+}
+_WAYS_TO_STORE: dict[str, tuple[Any, Any]] = {
+    "copying its bytes": (lambda it, file: file.write(bytes(it)), lambda file: file.read()),
+    "pickle, protocol 5": (functools.partial(pickle.dump, protocol=5), pickle.load),
+    "pickle, protocol 4": (functools.partial(pickle.dump, protocol=4), pickle.load),
+    "torch.save": (torch.save, functools.partial(torch.load, weights_only=False)),
 }
 
 
@@ -102,6 +110,26 @@ def _build_seconds(count: int) -> float:
     return seconds
 
 
+def _storing(how: str) -> dict[str, float]:
+    """A million annotations, to a file in memory and back."""
+    shared, file = shmloader.SharedList(map(_annotation, range(10**6))), io.BytesIO()
+    stored = memoryview(shared._parts[0].bytes) if how == "copying its bytes" else shared
+    before, start = _peak_bytes(), time.perf_counter()
+    _WAYS_TO_STORE[how][0](stored, file)
+    figures = {"store, s": time.perf_counter() - start, "file, MiB": file.tell() / _MiB}
+    figures["peak rise, MiB"] = (_peak_bytes() - before) / _MiB
+    file.seek(0)
+    start = time.perf_counter()
+    loaded = _WAYS_TO_STORE[how][1](file)
+    figures["load, s"] = time.perf_counter() - start
+    assert loaded[-1] == stored[-1]
+    return figures
+
+
+def _peak_bytes() -> int:
+    return read_counters("/proc/self/status")["VmHWM"] << 10
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.shared_list", description=__doc__)
     parser.add_argument("--out", type=report.output_file, required=True, metavar="FILE.json")
@@ -117,6 +145,7 @@ def main() -> int:
         f"{_ANNOTATIONS:,} annotations, MiB": growth,
         "one read, µs": reads,
         "items built": builds,
+        "a million annotations": {how: fresh(_storing, how) for how in _WAYS_TO_STORE},
     }
     host = describe_host()
     options.out.write_text(json.dumps({"host": host, **tables}, indent=1) + "\n")
