@@ -139,11 +139,11 @@ def _race(rounds: int) -> tuple[Times, Times, Times]:
     later: Times = {name: [] for name in loaders}
     for name in _in_turns(list(loaders), rounds):
         later[name].append(ms_per_batch(loaders[name], None))
+    sums = {name: list(map(checksum, islice(it, 2))) for name, it in loaders.items()}
+    assert all(it == sums["stock, no cache"] for it in sums.values()), f"batches differ: {sums}"
     duel: Times = {"SharedCache": [], "list": []}
     for name in _in_turns(list(duel), 5 * rounds):
         duel[name].append(ms_per_batch(loaders[name], None))
-    sums = {name: list(map(checksum, islice(it, 2))) for name, it in loaders.items()}
-    assert all(it == sums["stock, no cache"] for it in sums.values()), f"batches differ: {sums}"
     return first, later, duel
 
 
@@ -236,7 +236,7 @@ def _jpeg_job(rounds: int) -> tuple[dict[str, Any], str]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cache", description=__doc__)
     parser.add_argument("--out", type=report.output_file, required=True, metavar="FILE.json")
-    parser.add_argument("--rounds", type=report.count, default=4)
+    parser.add_argument("--rounds", type=report.count, default=3)
     parser.add_argument("--entries", type=report.count, default=10**6, help="the most small ones")
     report.add_selection(parser, "--parts", ["jpeg", "entries"])
     options = parser.parse_args()
