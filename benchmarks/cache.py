@@ -33,6 +33,7 @@ from shmloader._os.linux.procfs import read_counters
 _BATCH, _BATCHES, _WORKERS = 64, 12, 2
 _COUNT = _BATCH * _BATCHES
 _STORED_SIDE, _SIDE = 256, 224
+_ON_WARM_PAGES = "SharedCache, on pages just freed"
 _LOOKUPS = 50_000
 
 Picture = np.ndarray[Any, Any]
@@ -134,8 +135,10 @@ def _race(rounds: int) -> tuple[Times, Times, Times]:
     for name in _CONTENDERS:
         loaders[name], ms = _first_epoch(name)
         first[name] = [ms]
-    for name in _in_turns(["SharedCache", "no cache"], rounds):
-        first[name].append(_first_epoch(name)[1])
+    # A virtual machine may hand free pages to its host within seconds, and pay to get them back.
+    # So the second cache of each round, which gets the pages of the first, is reported apart.
+    for name in ["no cache", "no cache", "SharedCache", _ON_WARM_PAGES] * rounds:
+        first.setdefault(name, []).append(_first_epoch(name.partition(",")[0])[1])
     later: Times = {name: [] for name in loaders}
     for name in _in_turns(list(loaders), rounds):
         later[name].append(ms_per_batch(loaders[name], None))
@@ -227,7 +230,8 @@ def _jpeg_job(rounds: int) -> tuple[dict[str, Any], str]:
         "Times are for one batch, on the ring unless named stock. Memory is over the contents.\n"
         f"{columns(lines)}\n\n"
         f"SharedCache over list, in turns of their own: {ratio(duel, 'SharedCache', 'list')}\n"
-        f"SharedCache over no cache, in the first epoch: {ratio(first, 'SharedCache', 'no cache')}"
+        f"Its first epoch over one with no cache: {ratio(first, 'SharedCache', 'no cache')}\n"
+        f"The same, on pages that were just freed: {ratio(first, _ON_WARM_PAGES, 'no cache')}"
     )
     times = {"first_ms": first, "later_ms": later, "own_turns_ms": duel}
     return {**times, "memory_over_contents": memory}, text

@@ -6,6 +6,8 @@ import multiprocessing
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 import warnings
 from pathlib import Path
@@ -14,7 +16,7 @@ import pytest
 import torch
 from support import procfs
 from support.data import Items, KiB, MiB, assert_same, pattern
-from support.fresh import Fresh, run_fresh, wait_for
+from support.fresh import Fresh, environment, run_fresh, wait_for
 from support.hosts import limit, with_dev_shm, with_memory_limit
 from torch.utils.data import DataLoader
 
@@ -204,6 +206,24 @@ def test_it_stops_before_memory_runs_short_and_gives_back_if_it_does(tmp_path):
         assert job.output.count("stops growing at") == 1, job.output
         assert job.output.count("has given memory back") == 1, job.output
         assert "the container's memory limit of 1 GiB leaves 200 MiB" in job.output
+
+
+WITHOUT_THE_MODULE = """
+import sys
+sys.modules["shmloader._core"] = None
+import pickle, shmloader, torch
+cache = shmloader.SharedCache(torch.ones, "1MiB")
+print(cache(2).add_(1).tolist(), cache(2).tolist(), tuple(cache.cache_info()))
+items = [bytes(1 << 20), "two"]
+print(pickle.loads(pickle.dumps(shmloader.SharedList(items))) == items)
+"""
+
+
+def test_without_the_compiled_module_it_calls_the_function():
+    command = [sys.executable, "-c", WITHOUT_THE_MODULE]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=100)
+    assert done.stdout == "[2.0, 2.0] [1.0, 1.0] (0, 2, 0, 0)\nTrue\n", done.stderr
+    assert done.stderr.count("stores nothing") == 1
 
 
 def under_ulimits():

@@ -5,6 +5,8 @@ inside the generator's object, so we compare that object's bytes, which takes 1 
 shows that each kind of draw changes those bytes.
 """
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import random
@@ -32,18 +34,19 @@ def global_states() -> tuple[Any, ...]:
     )
 
 
-def _body(value: object) -> bytes:
-    """An object's memory, after its reference count and its type."""
+@functools.lru_cache(8)
+def _body(value: object) -> ctypes.Array[ctypes.c_char]:
+    """An object's memory, after its reference count and its type. Read it while holding `value`."""
     header = object.__basicsize__
-    return ctypes.string_at(id(value) + header, type(value).__basicsize__ - header)
+    return (ctypes.c_char * (type(value).__basicsize__ - header)).from_address(id(value) + header)
 
 
 def _python_state(generator: Any) -> tuple[Any, ...]:
-    return _body(generator), generator.gauss_next
+    return _body(generator).raw, generator.gauss_next
 
 
 def _numpy_state(generator: np.random.RandomState, bits: object) -> tuple[Any, ...]:
-    return _body(generator), _body(bits)
+    return _body(generator).raw, _body(bits).raw
 
 
 @functools.cache
