@@ -126,11 +126,11 @@ def export(held: ListMemory, entries: range) -> tuple[memoryview, memoryview] | 
     return pickles, bounds.view(np.uint8).data
 
 
-def restore(pickles: Any, bounds: Any) -> tuple[ListMemory, range]:
-    """Takes what `export` gave, as any two buffers."""
+def restore(pickles: memoryview, bounds: memoryview) -> tuple[ListMemory, range]:
+    """Takes what `export` gave."""
     import numpy as np
 
     table = np.frombuffer(bounds, _STORED_BOUND).astype(np.uint64, copy=False)
-    if not len(table) or table[-1] != len(memoryview(pickles)):
+    if not len(table) or table[-1] != len(pickles):
         raise pickle.UnpicklingError("this stored SharedList is corrupt")
-    return _Writer().finish(memoryview(pickles), table.view(np.uint8).data)
+    return _Writer().finish(pickles, table.view(np.uint8).data)

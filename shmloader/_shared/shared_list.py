@@ -14,6 +14,7 @@ from shmloader._shared import list_memory
 from shmloader._shared.items import reader
 from shmloader._shared.list_memory import ListMemory
 from shmloader._shared.ranks import one_for_each_host
+from shmloader._shared.stored_bytes import from_stored, to_stored
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -88,8 +89,8 @@ class SharedList(Records, Sequence[T]):
         held, entries, definitions = self._parts
         if not (packed := list_memory.export(held, entries)):
             return SharedList, (list(self),)
-        wrap = pickle.PickleBuffer if int(protocol) >= 5 else bytes
-        state = _FORMAT, pickle.loads, *map(wrap, packed), definitions
+        pickles, bounds = (to_stored(it, int(protocol)) for it in packed)
+        state = _FORMAT, pickle.loads, pickles, bounds, definitions
         return copyreg.__newobj__, (SharedList,), state  # type: ignore[attr-defined]
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -100,7 +101,7 @@ class SharedList(Records, Sequence[T]):
         # torch's weights_only, must not be able to make a list unless it allows that function too.
         if loads is not pickle.loads:
             raise pickle.UnpicklingError("this stored SharedList is corrupt")
-        self._bind(*list_memory.restore(pickles, bounds), definitions)
+        self._bind(*list_memory.restore(from_stored(pickles), from_stored(bounds)), definitions)
 
 
 def _over(held: ListMemory, entries: range, definitions: list[Any]) -> SharedList[Any]:

@@ -22,7 +22,7 @@ Each loader is make_loader(range(8), 4, ...), and had run an epoch.
     list          a SharedList
     stats         stats(made)
 
-stored/format_3.pickle.gz is a pickle of `format_3_values()`, with protocol 2. It has the first form
+stored/format_3.pickle.gz has, by protocol, a pickle of `format_3_values()`. It has the first forms
 of a SharedCache, and of a SharedList that is stored as its bytes.
 """
 
@@ -111,8 +111,9 @@ def format_3_values():
     return {"list": SharedList(format_3_items()), "cache": SharedCache(abs, "2MiB")}
 
 
-def test_format_3_loads():
-    stored = pickle.loads(gzip.decompress(FORMAT_3.read_bytes()))
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_format_3_loads(protocol):
+    stored = pickle.loads(pickle.loads(gzip.decompress(FORMAT_3.read_bytes()))[protocol])
     assert_same(list(stored["list"]), format_3_items())
     assert (stored["cache"](-3), repr(stored["cache"])) == (3, "<SharedCache of abs, up to 2 MiB>")
 

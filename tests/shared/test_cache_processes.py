@@ -223,7 +223,7 @@ def test_without_the_compiled_module_it_calls_the_function():
     command = [sys.executable, "-c", WITHOUT_THE_MODULE]
     done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=100)
     assert done.stdout == "[2.0, 2.0] [1.0, 1.0] (0, 2, 0, 0)\nTrue\n", done.stderr
-    assert done.stderr.count("stores nothing") == 1
+    assert done.stderr.count("stores nothing: shmloader") == 1
 
 
 def under_ulimits():

@@ -225,7 +225,7 @@ def test_allowing_the_class_does_not_let_torch_load_items_that_it_has_not_checke
     assert load(SharedList(records(3))) == list(records(3))
     with pytest.raises(pickle.UnpicklingError, match="loads"):
         load(SharedList(records()))
-    state = SharedList(records()).__reduce_ex__(2)[2]
+    state = SharedList(records()).__reduce_ex__(4)[2]
     for place, value, why in [(0, 2, "a later"), (1, None, "corrupt"), (2, b"", "corrupt")]:
         with pytest.raises(pickle.UnpicklingError, match=why):
             SharedList.__new__(SharedList).__setstate__(
