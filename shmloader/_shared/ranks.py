@@ -35,7 +35,7 @@ def one_for_each_host(group: object, what: str, make: Callable[[], T]) -> T:
     if group is None:
         return make()
     ranks = _Ranks(group, what)
-    makers = _choose_makers(ranks, what)
+    makers, warning = _choose_makers(ranks, what)
     maker = makers[ranks.own]
     made: list[T] = []
 
@@ -51,6 +51,8 @@ def one_for_each_host(group: object, what: str, make: Callable[[], T]) -> T:
 
     offers = ranks.exchange(offer)
     ranks.exchange(accept)
+    if warning:
+        warn(warning)  # Not earlier, as a filter may raise it on this rank alone.
     return made.pop()
 
 
@@ -128,8 +130,8 @@ class _Choice(NamedTuple):
     refusal: str  # Why that is not the host's lowest rank, or "".
 
 
-def _choose_makers(ranks: _Ranks, what: str) -> list[int]:
-    """Each rank's maker, which may be that rank itself."""
+def _choose_makers(ranks: _Ranks, what: str) -> tuple[list[int], str]:
+    """Each rank's maker, which may be that rank itself, and what this rank should warn of."""
     probe: list[_core.Segment] = []  # It stays open until the others have tried it.
     cards = ranks.exchange(lambda: _show_probe(what, probe))
     for name, card in zip(ranks.names, cards, strict=True):
@@ -145,14 +147,13 @@ def _choose_makers(ranks: _Ranks, what: str) -> list[int]:
     ]
     hosts = [card.host for card in cards]
     apart = [n for n, maker in enumerate(makers) if maker == n != hosts.index(hosts[n])]
-    if apart and apart[0] == ranks.own:
-        why = choices[ranks.own].refusal
-        warn(
-            f"{', '.join(ranks.names[n] for n in apart)} cannot share {what} with the lower ranks "
-            f"on the same host, and will hold a copy: {why}. To share, "
-            "ranks must run as one user, in one container or with one pid namespace."
-        )
-    return makers
+    if apart[:1] != [ranks.own]:
+        return makers, ""
+    return makers, (
+        f"{', '.join(ranks.names[n] for n in apart)} cannot share {what} with the lower ranks on "
+        f"the same host, and will hold a copy: {choices[ranks.own].refusal}. To share, ranks must "
+        "run as one user, in one container or with one pid namespace."
+    )
 
 
 def _show_probe(what: str, keep: list[_core.Segment]) -> _Card:

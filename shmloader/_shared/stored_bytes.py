@@ -1,7 +1,7 @@
 """Puts a large buffer in a pickle, in the form that is cheapest under the pickle's protocol.
 
-Protocol 2, which is torch.save's, has no bytes. It would make a text of them, which takes five
-times their memory. It does write a long integer as its bytes, so we give it a list of those.
+Protocol 2, which is torch.save's, has no bytes. It would make a text of them, and keep that
+text in two forms. It does write a long integer as its bytes, so we give it a list of those.
 Checkpoints hold both forms, and every later release must load them.
 """
 

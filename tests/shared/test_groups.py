@@ -158,7 +158,7 @@ def test_the_memory_outlives_the_rank_that_made_it(ranks):
 
 
 def test_a_container_gives_one_warning_for_each_call_and_another_host_none(ranks):
-    assert [len(it["warnings"]) for it in ranks] == [0, 0, 0, 0, 5, 1]
+    assert [len(it["warnings"]) for it in ranks] == [0, 0, 0, 0, 3, 1]
     assert "rank 4 cannot share a SharedList with the lower ranks" in ranks[4]["warnings"][0]
     assert "rank 4 cannot share the SharedCache of decode" in ranks[4]["warnings"][2]
 

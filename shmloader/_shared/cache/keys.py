@@ -23,7 +23,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.integer) and kind is not np.timedelta64:
         return int(value)
     if kind is np.str_:
-        return str(value)
+        return str.__str__(value)  # NumPy's own may drop characters from the end.
     if isinstance(value, PurePath):
         return [kind.__name__, str(value)]
     if isinstance(value, tuple) and hasattr(kind, "_fields") and not getattr(value, "__dict__", 0):
