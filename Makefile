@@ -60,7 +60,7 @@ TRANSPORT := $(addprefix tests/codec/test_,batches.py batch_types.py leases.py s
 
 # For a slow host: the tests of the transport that start few new interpreters.
 BROAD := $(foreach name,batches batch_types collate deaths empty leases lifecycle prefetch stats \
-	dataloader_arguments restarts bad_samples sample_errors shared_list, \
+	dataloader_arguments restarts bad_samples sample_errors shared_list cache, \
 	$(wildcard tests/*/test_$(name).py))
 
 # The transport under forkserver, which is the default from Python 3.14.
@@ -130,6 +130,7 @@ bench: $(VENV)/.package
 	$(VENV)/bin/python -m benchmarks.scaling --rounds 3 --out benchmarks/results/scaling.json
 	$(VENV)/bin/python -m benchmarks.recovery --out benchmarks/results/recovery.json
 	$(VENV)/bin/python -m benchmarks.shared_list --out benchmarks/results/shared_list.json
+	$(VENV)/bin/python -m benchmarks.cache --entries 10000000 --out benchmarks/results/cache.json
 	$(VENV)/bin/python -m benchmarks.advice --out benchmarks/results/advice.json
 	$(VENV)/bin/python -m benchmarks.moving --out benchmarks/results/moving.json
 	$(VENV)/bin/python -m benchmarks.chart benchmarks/results/compare.json docs/speedup.png

@@ -17,6 +17,7 @@ __all__ = [
     "SeededLoader",
     "SegmentError",
     "SerializationError",
+    "SharedCache",
     "SharedList",
     "ShmLoaderError",
     "Stats",
@@ -33,6 +34,7 @@ _LAZY = {
     "RingContext": "_api.context",
     "RingLoader": "_api.ring_loader",
     "SeededLoader": "_api.seeded_loader",
+    "SharedCache": "_shared.cache.shared_cache",
     "SharedList": "_shared.shared_list",
     "Stats": "_stats",
     "empty": "_codec.empty",
@@ -50,6 +52,7 @@ if _typing.TYPE_CHECKING:
     from shmloader._api.seeded_loader import SeededLoader
     from shmloader._api.stats import stats
     from shmloader._codec.empty import empty
+    from shmloader._shared.cache.shared_cache import SharedCache
     from shmloader._shared.shared_list import SharedList
     from shmloader._stats import Stats
 else:
