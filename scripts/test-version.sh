@@ -23,7 +23,8 @@ trap 'rm -rf "$work"' EXIT
 .venv/bin/pip install --quiet uv
 uv() { .venv/bin/uv "$@" --quiet --python "$python"; }
 _SHMLOADER_NEEDS_MODULE=1 uv build --out-dir "$work" -Ccmake.define.SHMLOADER_DEVELOPMENT=ON
-uv pip install --upgrade --reinstall-package shmloader "$@" mypy "$(echo "$work"/*.whl)[test]"
+uv pip install --compile-bytecode --upgrade --reinstall-package shmloader "$@" mypy scikit-build-core pybind11 cmake ninja \
+  "$(echo "$work"/*.whl)[test]"
 
 cp -r tests examples verify scripts cmake CMakeLists.txt pyproject.toml ./*.md docs csrc "$work"
 cd "$work"

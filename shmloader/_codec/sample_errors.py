@@ -16,7 +16,7 @@ from shmloader._errors import warn
 _MOST_FIELD_BYTES = 1 << 24
 # An AttributeError's `obj` is often the dataset too. Notes are in the traceback's text already.
 _NOT_FIELDS = ("obj", "__notes__", "__weakref__")
-_NO_DEBUGGER = (
+NO_DEBUGGER = (
     "a debugger was started. A worker has no stdin, so use num_workers=0 to stop at a breakpoint"
 )
 
@@ -34,7 +34,7 @@ class SampleError(ExceptionWrapper):  # type: ignore[misc]
         self.cause = f"{type(error).__name__}: {_text_of(error)}".removesuffix(": ")
         self.context = context
         if isinstance(error, bdb.BdbQuit):
-            self.context = f"{context or 'Here'}, {_NO_DEBUGGER}"
+            self.context = f"{context or 'Here'}, {NO_DEBUGGER}"
         self.last_line: str = self.exc_msg.splitlines(keepends=True)[-1]
         self._fields = _pickle_fields(error)
 

@@ -15,6 +15,7 @@ from shmloader._compat.messages import MessageShape
 from shmloader._errors import SerializationError, ShmLoaderError
 from shmloader._loader.tasks import TaskTable
 from shmloader._pool.pool import WorkerPool
+from shmloader._pool.sending import send
 from shmloader._pool.task import Task
 from shmloader._recovery.policy import Recovery
 from shmloader._start.process import RingProcess
@@ -118,7 +119,7 @@ class TaskQueue:
         if self._recovery:
             self._recovery.send(task)
         else:
-            self._pool.send(task)
+            send(self._pool, task)
 
     def qsize(self) -> int:
         return self.handle.endpoint.status().tasks_waiting

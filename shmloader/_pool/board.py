@@ -3,12 +3,9 @@
 from typing import NamedTuple
 
 from shmloader import _core
-from shmloader._codec.pickler import reducers_are_usual
-from shmloader._codec.tasks import encode_task
 from shmloader._compat.mp import Inherited
 from shmloader._errors import SegmentError
 from shmloader._os import backing
-from shmloader._pool.task import Task
 from shmloader._worker.config import BoardConfig
 
 
@@ -36,14 +33,3 @@ class Board:
 
     def config(self) -> BoardConfig:
         return BoardConfig(Inherited(self._file.fileno()), self._shape)
-
-    def post(self, task: Task) -> bool:
-        """Returns False for a task that has to go to its own worker's ring."""
-        if task.id is None:
-            return False
-        item, is_posted = task.to_send(), None
-        if reducers_are_usual():
-            is_posted = self.native.post_plain(task.id, task.samples, item)
-        if is_posted is None:
-            is_posted = self.native.post(task.id, task.samples, encode_task(item))
-        return is_posted

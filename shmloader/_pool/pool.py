@@ -1,6 +1,6 @@
 """The workers of one iterator: their processes, their segments and their failures.
 
-It knows nothing of torch's iterator. The driver connects it to a DataLoader.
+Neither this module nor any that it imports knows of torch. The driver connects it to a DataLoader.
 """
 
 import copy
@@ -13,7 +13,6 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from shmloader import _core
-from shmloader._codec.tasks import send_task
 from shmloader._compat.mp import Inherited
 from shmloader._errors import ShmLoaderError
 from shmloader._options import Options
@@ -21,7 +20,6 @@ from shmloader._os import cores, files, memory
 from shmloader._pool import diagnostics
 from shmloader._pool.board import Board
 from shmloader._pool.sizing import allocate_arena, allocate_claims, allocate_segment
-from shmloader._pool.task import Task
 from shmloader._start.methods import create_process
 from shmloader._start.process import GRACE_SECONDS, RingProcess
 from shmloader._start.ranks import local_ranks
@@ -151,12 +149,6 @@ class WorkerPool:
         if self._has_begun:  # For the first epoch, the count is from before the workers started.
             self._oom_kills = memory.host_memory().oom_kills()
         self._has_begun = True
-
-    def send(self, task: Task) -> None:
-        """This never blocks."""
-        task.is_on_board = self.board is not None and self.board.post(task)
-        if not task.is_on_board:
-            send_task(self.processes[task.given_to].handle.endpoint, task.to_send())
 
     def receive(self, timeout: float | None) -> Any:
         """The next result from any worker, or None. A failure is kept for `check` to raise."""

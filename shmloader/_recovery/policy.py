@@ -14,6 +14,7 @@ from shmloader._indices import snapshot
 from shmloader._options import Options
 from shmloader._pool.diagnostics import Death
 from shmloader._pool.pool import WorkerPool
+from shmloader._pool.sending import send
 from shmloader._pool.task import Task
 from shmloader._recovery.bad_samples import BadSamples
 from shmloader._recovery.journal import Journal
@@ -110,7 +111,7 @@ class Recovery:
                 return  # The worker would not answer it.
             task.is_owed = True
         try:
-            self._pool.send(task)
+            send(self._pool, task)
         except Exception:
             task.is_owed = False
             raise

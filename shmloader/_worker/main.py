@@ -14,6 +14,7 @@ import numpy.random  # noqa: F401  The worker loop imports it. A forked worker t
 from shmloader import _core
 from shmloader._codec.collate import collate_into
 from shmloader._codec.ownership import owned_bytes
+from shmloader._codec.sample_errors import NO_DEBUGGER
 from shmloader._compat import worker_loop
 from shmloader._compat.messages import MessageShape
 from shmloader._dataset.segment import WorkerArgs
@@ -90,9 +91,9 @@ def main(
         )
         endpoint.flush()
         endpoint.sign_off()
-    except BaseException:
+    except BaseException as error:
         with contextlib.suppress(OSError):
-            os.write(reports, traceback.format_exc().encode(errors="replace")[-32768:])
+            os.write(reports, _last_words(error).encode(errors="replace")[-32768:])
         raise
     finally:
         if endpoint is None or not endpoint.may_exit():
@@ -101,6 +102,14 @@ def main(
             deadline = threading.Timer(0.5, os._exit, (1,))
             deadline.daemon = True
             deadline.start()
+
+
+def _last_words(error: BaseException) -> str:
+    text = "".join(traceback.format_exception(error))
+    # From Python 3.14, pdb ends the process where it used to raise BdbQuit.
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    is_pdbs = any(frame.f_globals.get("__name__") == "pdb" for frame in frames)
+    return f"{text}Here, {NO_DEBUGGER}." if is_pdbs else text
 
 
 def _queues(

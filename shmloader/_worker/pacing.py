@@ -70,9 +70,9 @@ class Pacer:
         endpoint.rest()
         self._waits.clear()
         endpoint.note_delay(0)
-        self._spent.free()
-        # Any worker may collate the next batch, so each would come to keep a batch's worth.
-        if self._config.board and endpoint.batch_bytes() >= _SMALL_BATCH:
+        # On a board, any worker may collate the next batch, so each would keep a batch's worth.
+        is_sharing = self._config.board and endpoint.batch_bytes() >= _SMALL_BATCH
+        if self._spent.free() or is_sharing:
             memory.trim_heap()
         while not endpoint.await_task(min(until - monotonic(), _EXPIRY_SECONDS)):
             if monotonic() >= until:

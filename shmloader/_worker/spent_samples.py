@@ -32,8 +32,10 @@ class SpentSamples:
             yield index
         self.free()
 
-    def free(self) -> None:
-        self._memory.clear()
+    def free(self) -> bool:
+        """Returns whether there was anything to free."""
+        kept, self._memory = self._memory, []
+        return bool(kept)
 
 
 def _memory_of(sample: Any) -> Iterator[object]:

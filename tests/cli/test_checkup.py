@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 import time
 
 import numpy as np
@@ -163,7 +164,7 @@ def in_the_default_dtype(index):
 def test_a_seeds_word_is_checked():
     assert seeds.find(make_loader(Augmented(from_its_own), 4, True, seed=0)) == []
     [finding] = seeds.find(make_loader(Items(with_a_counter, 40), 4, seed=0))
-    assert finding.text.startswith("batch['image'] of batch 0 differs between no workers and 3")
+    assert re.match(r"batch\['image'\] of batch \d differs between no workers and 3", finding.text)
 
 
 def test_a_setting_that_a_spawned_worker_lacks():

@@ -88,14 +88,14 @@ def test_lambdas_closures_and_classes_that_a_worker_cannot_import(has_a_file, tm
 
 REBOUND = """
 import threading, shmloader
-from warnings import _onceregistry as imported
-import warnings
+from copyreg import _extension_cache as imported
+import copyreg
 database = None
 
 def collate(batch):
     global database
     database = database or threading.Lock()
-    return warnings._onceregistry.get("mark")
+    return copyreg._extension_cache.get("mark")
 
 if __name__ == "__main__":
     collate = collate if collate([]) is None else None

@@ -6,8 +6,8 @@ import pytest
 from torch.utils.data import get_worker_info
 
 from shmloader import make_loader
-from shmloader._loader import queues
 from shmloader._loader.tasks import TaskTable
+from shmloader._pool import sending
 from shmloader._pool.task import Task
 
 
@@ -52,9 +52,8 @@ def test_a_task_may_be_answered_by_another_worker(options, monkeypatch):
     def send_to_the_first(endpoint, item):
         usual(endpoints.setdefault("only", endpoint), item)
 
-    usual, endpoints = queues.send_task, {}
-    for module in ("_loader.queues", "_recovery.policy"):
-        monkeypatch.setattr(f"shmloader.{module}.send_task", send_to_the_first)
+    usual, endpoints = sending.send_task, {}
+    monkeypatch.setattr(sending, "send_task", send_to_the_first)
     loader = make_loader(
         range(12), None, num_workers=3, collate_fn=lambda n: (n, get_worker_info().id), **options
     )

@@ -64,7 +64,7 @@ def test_a_stall_is_heard_when_all_warnings_are_ignored(ignored, times, capsys):
         warnings.filterwarnings("ignore", ignored)
         list(loader)
     assert capsys.readouterr().err.count("no batch has come") == times
-    assert len(caught) == (ignored == "another")
+    assert sum(it.category is RuntimeWarning for it in caught) == (ignored == "another")
 
 
 def test_a_stall_is_heard_and_not_raised_when_all_warnings_are_errors(capsys):

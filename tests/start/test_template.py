@@ -363,7 +363,9 @@ def test_a_script_that_must_come_before_torch(tmp_path, kind):
     (tmp_path / "simulator.py").write_text(
         "import sys\nif 'torch' in sys.modules: raise ImportError('import me before torch')"
     )
-    batches, _ = run_script(tmp_path, "forkserver", "ring", first=BEFORE_TORCH[kind])
+    # A newer forkserver preloads the script, and then there is no template.
+    method = "forkserver" if sys.version_info < (3, 13) else "spawn"
+    batches, _ = run_script(tmp_path, method, "ring", first=BEFORE_TORCH[kind])
     # Each worker saw what the trainer saw, and the second was the trainer's own child.
     assert batches == [["__mp_main__", 1, False], ["__mp_main__", 1, True]]
 

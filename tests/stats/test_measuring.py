@@ -248,7 +248,7 @@ def test_what_every_worker_opens_on_first_use_is_start_up(firsts, startup):
 class Given:
     """A worker that has loaded its first task, and then 19 of 10 ms."""
 
-    ready_at, tasks, collate, sending = 1, 20, 0, 0
+    ready_at, tasks, shares, collate, sending = 1, 20, 0, 0, 0
 
     def __init__(self, first):
         self.first_samples, self.samples = first, first + 0.19

@@ -56,4 +56,4 @@ def test_a_breakpoint_says_what_to_do():
     done = subprocess.run(
         command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True
     )
-    assert "BdbQuit" in done.stderr and "no stdin, so use num_workers=0" in done.stderr
+    assert done.returncode and "no stdin, so use num_workers=0" in done.stderr
