@@ -27,6 +27,7 @@ uv pip install --compile-bytecode --upgrade --reinstall-package shmloader "$@" m
   "$(echo "$work"/*.whl)[test]"
 
 cp -r tests examples verify scripts cmake CMakeLists.txt pyproject.toml ./*.md docs csrc "$work"
+export _SHMLOADER_CHECKOUT=$PWD
 cd "$work"
 "$python" -c 'import sys, numpy, torch; print(sys.version, torch.__version__, numpy.__version__)'
 PATH=$prefix/bin:$PATH pytest -q -n 3

@@ -12,7 +12,8 @@ from packaging.requirements import Requirement
 
 from shmloader import _core
 
-ROOT = Path(__file__).parents[1]
+# scripts/test-version.sh runs a copy of the tests, beside which there is no package to build.
+ROOT = Path(os.environ.get("_SHMLOADER_CHECKOUT") or Path(__file__).parents[1])
 NEEDS_MODULE = "_SHMLOADER_NEEDS_MODULE"
 
 

@@ -3,8 +3,8 @@
 Only the object knows which of its tensors move, and what else changes with its device. So we call
 its `pin_memory` and then its `to`, once each, as a program on stock does. A torch function mode
 watches each call. The first mode notes the tensors that were to be pinned. The second answers the
-`to` of each of them with its copy on the device. If either method computes with a tensor on the
-CPU, the copies are given up, and `to` pins and moves each tensor as it comes to it.
+`to` of each of them with its copy on the device. If either method may change a tensor that was
+noted, the copies are given up, and the object pins and moves its tensors by itself.
 """
 
 import contextlib
@@ -36,12 +36,19 @@ def parts_of_object(value: Any, device: torch.device) -> Parts:
         pinned = clone.pin_memory()
         owner = clone if pinned is None else pinned
     if owner is None or notes.has_refused:
-        owner, tensors = copy.copy(value), []
+        owner, tensors = _pinned_copy(value) if notes.has_refused else copy.copy(value), []
 
     def join(moved: list[Any]) -> Any:
         return call_to(owner, device, dict(zip(map(id, tensors), moved, strict=True)))
 
     return Parts(tensors, join)
+
+
+def _pinned_copy(value: Any) -> Any:
+    with contextlib.suppress(Exception):
+        pinned = (clone := copy.copy(value)).pin_memory()
+        return clone if pinned is None else pinned
+    return copy.copy(value)
 
 
 def call_to(value: Any, device: torch.device, copies: dict[int, torch.Tensor]) -> Any:
@@ -75,14 +82,16 @@ class _NotePinning(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.tensors: list[torch.Tensor] = []
+        self._memory: set[int] = set()
         self.has_refused = False  # The object may catch our error.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.Tensor.pin_memory:
             self.tensors.append(args[0])
+            self._memory.add(_memory_of(args[0]))
             return args[0]
-        if self.tensors and _may_write(func, args, kwargs):
+        if not self._memory.isdisjoint(map(_memory_of, _writable(func, args, kwargs))):
             self.has_refused = True
             raise RuntimeError("what stands for a pinned copy is the original, and must not change")
         return func(*args, **kwargs)
@@ -98,17 +107,23 @@ class _UseCopies(TorchFunctionMode):
         if func is torch.Tensor.to or func is torch.Tensor.cuda:
             target = args[1] if len(args) > 1 else kwargs.get("device")
             if isinstance(target, (str, torch.device)) and torch.device(target) == self._device:
-                moved = self._copies.get(id(args[0]))
+                moved = self._copies.pop(id(args[0]), None)  # Each call must give a new tensor.
                 if moved is None:
                     moved = pinned_to(args[0], self._device)
                 return func(moved, *args[1:], **kwargs)  # It may also ask for another dtype.
-        if _may_write(func, args, kwargs):
+        if _writable(func, args, kwargs):
             self._copies = {}  # They may now differ from their originals.
         return func(*args, **kwargs)
 
 
-def _may_write(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """To a tensor on the CPU."""
-    return getattr(func, "__name__", None) not in _DESCRIBING and any(
-        isinstance(it, torch.Tensor) and it.is_cpu for it in (*args, *kwargs.values())
-    )
+def _writable(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors on the CPU that this call could change."""
+    given = () if getattr(func, "__name__", None) in _DESCRIBING else (*args, *kwargs.values())
+    return [it for it in given if isinstance(it, torch.Tensor) and it.is_cpu]
+
+
+def _memory_of(tensor: torch.Tensor) -> int:
+    """The same for all views of one storage."""
+    with contextlib.suppress(RuntimeError):  # A sparse tensor has none.
+        return tensor.untyped_storage().data_ptr()
+    return id(tensor)

@@ -5,7 +5,7 @@ from typing import Any
 
 from shmloader._generators import GLOBAL, get_state, set_state
 from shmloader._seeding.apart import SavedStates, save_states
-from shmloader._seeding.walk import HeldGenerators
+from shmloader._seeding.held import HeldGenerators
 
 States = dict[str, bytes]  # By path.
 
@@ -16,12 +16,17 @@ class RandomStates:
     def __init__(self) -> None:
         self._held = HeldGenerators(None, None)
         self._states: dict[str, Any] = {}  # By path, as this task began.
-        # The paths that got a predecessor's state, each with the generator that was there then.
+        # The paths that got a predecessor's state and have not been used since, each with the
+        # generator that was there then.
         self._resumed: dict[str, Any] = {}
-        self._is_first_task = False
+        self._is_first_task = True
 
     def watch(self, dataset: Any, collate: Any) -> None:
         self._held = HeldGenerators(dataset, collate)
+
+    def note_first_task(self) -> None:
+        """Call this after an epoch's first task, in which a dataset makes most of what it needs."""
+        self._held.walk_next_time()
 
     def _generators(self) -> dict[str, Any]:
         return GLOBAL | self._held.now()
@@ -32,7 +37,6 @@ class RandomStates:
         self._states = {path: get_state(it) for path, it in generators.items()}
         self._states |= {path: pickle.loads(data) for path, data in states.items()}
         self._resumed = {path: generators.get(path) for path in states}
-        self._is_first_task = bool(states)
         self.rewind()
 
     def changes(self) -> States:
@@ -59,9 +63,14 @@ class RandomStates:
         """
         if not self._resumed:
             return False
-        generators, is_first, self._is_first_task = self._generators(), self._is_first_task, False
-        remade = [path for path, it in self._resumed.items() if generators.get(path) is not it]
-        for path in remade:
+        now = self._generators()
+        remade = [path for path, it in self._resumed.items() if now.get(path) is not it]
+        kept = (path for path, it in self._resumed.items() if it is now.get(path) is not None)
+        moved = [path for path in kept if get_state(now[path]) != self._states[path]]
+        # Seeding and drawing may also have led to the very state that we had set.
+        is_used = moved or self._is_first_task
+        self._is_first_task = False
+        for path in remade + moved:
             del self._resumed[path]
         # A generator that no predecessor had cannot be rewound.
-        return bool(remade) or (is_first and generators.keys() <= self._states.keys())
+        return bool(remade or (is_used and now.keys() <= self._states.keys()))

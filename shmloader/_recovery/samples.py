@@ -36,9 +36,9 @@ class ForgivingLoader(SampleLoader):
         self.spares: list[Any] = []  # Indices that stand in if a whole batch is bad.
         self.is_suspect = False  # Whether this task has killed a worker in a call for many samples.
         self.findings: list[Finding] = []  # Of the last task.
-        # By key, the errors since its last success in this task. Two make a sample bad.
+        # By key, the errors in this task since it last loaded alone. Two make a sample bad.
         self._errors: dict[Any, list[SampleError]] = {}
-        self._failures = 0
+        self._failures, self._is_first_task = 0, False
         self._candidates: list[Any] = []  # The task's indices, and then the spares.
         self._task: Any = None
         self._chosen: list[int] = []  # Positions among the candidates.
@@ -47,6 +47,7 @@ class ForgivingLoader(SampleLoader):
         super().begin_epoch(dataset, collate, batched, is_stream)
         if not is_stream and not self._is_seeded:  # A stream's generators are part of its state.
             self._random.watch(dataset, collate)
+            self._is_first_task = True
 
     def resume(self, states: States) -> None:
         if not self._is_seeded:
@@ -56,6 +57,9 @@ class ForgivingLoader(SampleLoader):
         return {} if self._is_seeded else self._random.changes()
 
     def must_load_again(self) -> bool:
+        if self._is_first_task:
+            self._is_first_task = False
+            self._random.note_first_task()
         if is_due := self._random.may_have_been_seeded_again():
             self._rewind()
         return is_due or super().must_load_again()
@@ -90,17 +94,19 @@ class ForgivingLoader(SampleLoader):
         """A failed try must leave no trace in the draws.
 
         Saving the states before each sample is slow, so we start that at a task's first failure,
-        and load the samples before that one again.
+        and load the samples before that one again. A first task may make generators, which could
+        not be rewound so far.
         """
         samples: list[Any] = []
-        self._chosen, saves = list(range(count)), False
+        self._chosen, saves = list(range(count)), self._is_first_task
         while (place := len(samples)) < count:
             self._chosen[place] = position = self._good_for(place, count)
             before, failures = self._random.snapshot() if saves else [], self._failures
             sample = self._load_one(dataset, place, position)
             if self._failures == failures:
                 samples.append(sample)
-                self._note_success([position])
+                if self._errors:
+                    self._errors.pop(index_key(self._candidates[position]), None)
             elif saves or self._is_seeded:
                 restore_states(before)
             else:
@@ -198,9 +204,7 @@ class ForgivingLoader(SampleLoader):
                 indices = np.array(indices)
             elif isinstance(self._task, torch.Tensor):
                 indices = torch.stack(indices)
-        samples = self._many(dataset, indices)
-        self._note_success(positions)
-        return samples
+        return self._many(dataset, indices)
 
     def _split(self, dataset: Any, positions: list[int]) -> None:
         """The call for `positions` has raised. Call this while that exception is handled."""
@@ -217,10 +221,6 @@ class ForgivingLoader(SampleLoader):
             error.__suppress_context__ |= error.__cause__ is None  # That is a larger call's error.
             if self._skips and not isinstance(error, StopIteration):
                 self._split(dataset, positions)
-
-    def _note_success(self, positions: list[int]) -> None:
-        for position in positions if self._errors else ():
-            self._errors.pop(index_key(self._candidates[position]), None)
 
     def _note_failure(self, position: int) -> None:
         index = self._candidates[position]

@@ -64,20 +64,12 @@ class StreamState:
 
     def _measure(self, part: Any) -> tuple[bytes, int] | None:
         """The digest and the size of its content's pickle. None if it has none."""
-        digest, size = hashlib.sha256(), 0
-
-        def write(data: Any) -> None:
-            nonlocal size
-            digest.update(view := pickle.PickleBuffer(data).raw())
-            size += len(view)
-
+        if self._holds_only_records(part):  # Those need no paths, which is many times as fast.
+            with contextlib.suppress(Exception):
+                return _digest(lambda write: pickle.dump(_content(part), _file(write), 5))
         with contextlib.suppress(Exception):
             content = _content(part)
-            if self._holds_only_records(part):
-                pickle.dump(content, SimpleNamespace(write=write), 5)  # Many times as fast.
-            else:
-                self._dump(content, write, by_value=content)
-            return digest.digest(), size
+            return _digest(lambda write: self._dump(content, write, by_value=content))
         return None
 
     def _holds_only_records(self, part: Any) -> bool:
@@ -90,9 +82,25 @@ class StreamState:
         _Pickler(write, self._paths, by_value).dump(value)
 
 
+def _file(write: Callable[[Any], Any]) -> Any:
+    return SimpleNamespace(write=write)
+
+
+def _digest(dump: Callable[[Callable[[Any], Any]], None]) -> tuple[bytes, int]:
+    digest, size = hashlib.sha256(), 0
+
+    def write(data: Any) -> None:
+        nonlocal size
+        digest.update(view := pickle.PickleBuffer(data).raw())
+        size += len(view)
+
+    dump(write)
+    return digest.digest(), size
+
+
 class _Pickler(pickle.Pickler):
     def __init__(self, write: Callable[[Any], Any], paths: dict[int, str], by_value: Any) -> None:
-        super().__init__(SimpleNamespace(write=write), 5)
+        super().__init__(_file(write), 5)
         self._paths, self._by_value = paths, by_value
 
     def persistent_id(self, value: Any) -> str | None:

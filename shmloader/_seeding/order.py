@@ -15,9 +15,9 @@ from shmloader._errors import ShmLoaderError
 from shmloader._generators import GLOBAL
 from shmloader._indices import index_key, snapshot
 from shmloader._seeding.apart import OwnDraws
+from shmloader._seeding.held import generators_of
 from shmloader._seeding.keys import number_for
 from shmloader._seeding.sampler_epoch import SamplerEpoch
-from shmloader._seeding.walk import generators_of
 
 _CHUNK, _READ_AHEAD = 4096, 256
 # So many of an epoch's first indices can stand in for a batch whose samples are all bad.

@@ -13,13 +13,14 @@ class Place(NamedTuple):
 
     epoch: int = 0
     position: int = 0
+    epochs_used: int = 0  # More than `epoch + 1` if the loop has looked into another iterator.
     digest: int | None = None  # Of the indices before `position`, unless we know the sampler.
     sampler_epoch: int | None = None
     finished_sampler_epoch: int | None = None  # That of the epoch which has just ended.
 
 
 class Progress:
-    """That of one loader. It follows the iterator that has come furthest."""
+    """That of one loader. It follows the iterator that gave a batch last."""
 
     def __init__(self) -> None:
         self.place = Place()
@@ -43,13 +44,14 @@ class Progress:
     def begin_epoch(self, samplers: Samplers, seed: int) -> "Epoch":
         start = self.resumed_place(samplers) if self.is_restored else self._next_place(samplers)
         self.is_bypassed = False
+        if not isinstance(samplers, Order):  # There is no state, so each iterator is an epoch.
+            self.place = Place(epochs_used=start.epoch + 1)
         return Epoch(self, samplers, seed, start)
 
     def _next_place(self, samplers: Samplers) -> Place:
         """An iterator that has given no batch uses up no epoch, as Lightning makes spare ones."""
         told = samplers.epoch.get()
-        number = self.place.epoch + (self.place.position > 0)
-        return Place(max(number, told or 0), sampler_epoch=told)
+        return Place(max(self.place.epochs_used, told or 0), sampler_epoch=told)
 
     def resumed_place(self, samplers: Samplers) -> Place:
         """Raises if the epoch that the program has set does not fit the restored place."""
@@ -69,10 +71,7 @@ class Progress:
                 f"has now called set_epoch({told}). Save your loop's epoch with the state, and "
                 "start the loop there."
             )
-        return Place(max(place.epoch + (place.position > 0), told), sampler_epoch=told)
-
-    def is_past(self, place: Place) -> bool:
-        return (self.place.epoch, self.place.position) > (place.epoch, place.position)
+        return Place(max(place.epochs_used, told), sampler_epoch=told)
 
 
 class Epoch:
@@ -118,7 +117,8 @@ class Epoch:
         if self._is_begun:
             return False
         self._is_begun = True
-        return self._samplers.epoch.get() != self._told or self._progress.is_past(self._start)
+        is_taken = self._progress.place.epochs_used > self._start.epoch
+        return is_taken or self._samplers.epoch.get() != self._told
 
     def next_indices(self, from_the_sampler: Callable[[], Any]) -> Any:
         samplers = self._samplers
@@ -142,14 +142,17 @@ class Epoch:
         return indices
 
     def _end(self) -> Place:
-        start = self._start
-        return Place(start.epoch + 1, 0, None, self._samplers.epoch.get(), start.sampler_epoch)
+        start, now = self._start, self._samplers.epoch.get()
+        return Place(start.epoch + 1, sampler_epoch=now, finished_sampler_epoch=start.sampler_epoch)
 
     def deliver(self, task: int) -> None:
-        place = self._places.pop(task, None)
-        self._reach(place or self._start._replace(position=1))
+        if place := self._places.pop(task, None):
+            self._reach(place)
 
     def _reach(self, place: Place) -> None:
         progress = self._progress
-        if progress.restores == self._restores and not progress.is_past(place):
-            progress.place, progress.is_restored = place, False
+        if progress.restores == self._restores:
+            used = max(progress.place.epochs_used, place.epoch + (place.position > 0))
+            epoch = place.epoch if place.position else used
+            progress.place = place._replace(epoch=epoch, epochs_used=used)
+            progress.is_restored = False

@@ -31,7 +31,7 @@ def place_of(state: Any, order: Order, dataset: Any) -> Place:
         )
     ours = state_of(Place(), order, dataset)
     for name in ours:
-        value, is_count = state.get(name, ...), name in ("epoch", "position")
+        value, is_count = state.get(name, ...), name in ("epoch", "position", "epochs_used")
         if value is ... or (is_count and not (type(value) is int and value >= 0)):
             raise ValueError(f"the state is damaged: it has no proper {name!r}")
     place = Place(*(state[name] for name in Place._fields))

@@ -27,8 +27,10 @@ def reduce_lone_tensor(
         except ShmLoaderError:
             return NotImplemented  # This torch has changed, so leave the tensor to it.
         return with_plain_base(tensor.__reduce_ex__(4), tensor.dtype, with_grad)
-    if tensor.is_quantized or not tensor.numel():
+    if tensor.is_quantized:
         return NotImplemented
+    if not tensor.numel():
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad).__reduce_ex__(4)
     if tensor.requires_grad:
         return with_grad, (tensor.detach(), True)
     return reduce_plain(tensor)

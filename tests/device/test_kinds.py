@@ -207,3 +207,23 @@ def test_an_error_comes_in_the_turn_of_its_batch(fake):
     with pytest.raises(ValueError, match="no copy"):
         next(batches)
     assert len(list(batches)) == 3
+
+
+class Casting:
+    def __init__(self):
+        self.x, self.y = MATRIX.T, torch.arange(4, dtype=torch.int32)
+
+    def pin_memory(self):
+        self.x = self.x.contiguous().pin_memory()
+        self.y = self.y.long().pin_memory()
+        return self
+
+    def to(self, device):
+        self.x, self.again, self.y = self.x.to(device), self.x.to(device), self.y.to(device)
+        return self
+
+
+def test_what_pin_memory_computes_is_kept_and_each_to_gives_a_tensor_of_its_own(fake):
+    got = moved(fake, Casting())
+    assert_same([got.x, got.again, got.y], [MATRIX.T, MATRIX.T, torch.arange(4)])
+    assert fake.holds(got.x) and fake.holds(got.y) and got.again is not got.x

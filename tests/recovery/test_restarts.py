@@ -388,6 +388,8 @@ class SeedsOnFirstUse(torch.utils.data.Dataset):
             self.pid, seed = os.getpid(), get_worker_info().seed % 2**32
             if self.how == "seeds the global":
                 np.random.seed(seed)
+            elif self.how == "seeds its own":
+                self.rng.bit_generator.state = np.random.PCG64(seed).state
             elif self.how != "spawns":
                 self.rng = np.random.default_rng(seed)
         self.faults.at(index)
@@ -399,12 +401,19 @@ class SeedsOnFirstUse(torch.utils.data.Dataset):
 
 @pytest.mark.parametrize(
     ("how", "parts"),
-    [("makes", 300), ("replaces", 1), ("replaces", 2), ("seeds the global", 1), ("spawns", 1)],
+    [
+        ("makes", 300),
+        ("replaces", 1),
+        ("replaces", 2),
+        ("seeds its own", 2),
+        ("seeds the global", 1),
+        ("spawns", 1),
+    ],
 )
 def test_a_generator_that_is_made_or_seeded_on_first_use(how, parts, tmp_path):
     def run(plan, **options):
         datasets = [SeedsOnFirstUse(Faults(tmp_path, plan), how) for _ in range(parts)]
-        batches = [[0], [6], [1], [4], [7], [5]] if parts > 1 else [[0, 1], [2, 3], [4, 5]]
+        batches = [[0], [6, 8], [1], [4], [7], [5]] if parts > 1 else [[0, 1], [2, 3], [4, 5]]
         options |= {"batch_sampler": batches, "num_workers": 1, "multiprocessing_context": "fork"}
         torch.manual_seed(0)
         return list(make_loader(torch.utils.data.ConcatDataset(datasets), **options))

@@ -87,6 +87,13 @@ def test_no_skipped_sample_is_loaded_and_the_batch_size_may_change():
     assert set(loaded) == {index for index, _ in rest}
 
 
+def test_a_look_into_another_iterator_does_not_take_the_state():
+    next(batches := iter(loader := seeded()))
+    next(iter(loader))
+    next(batches)
+    assert epochs(resumed(loader.state_dict())) == [list(map(plain, batches)), *epochs(loader, 1)]
+
+
 def test_a_running_loader_can_go_back():
     loader = seeded(num_workers=2, persistent_workers=True)
     state, expected = state_after(2, loader), epochs(seeded())

@@ -43,10 +43,12 @@ class Records:
     def __init__(self):
         transform = Transform()
         self.shared = [{"transform": transform} for _ in range(300)]
+        self.halves = 150 * [random.Random()] + 150 * [random.Random()]
         self.own = [random.Random() for _ in range(300)]
 
     def __getitem__(self, index):
-        return index, self.shared[index]["transform"]()[3] + self.own[index].random()
+        draws = self.own[index].random() + self.halves[index].random()
+        return index, self.shared[index]["transform"]()[3] + draws
 
 
 class Buckets:
@@ -275,6 +277,23 @@ def test_install_and_a_context_fix_the_draws_and_leave_the_order(workers):
         assert run() == expected
     finally:
         shmloader.uninstall()
+
+
+def test_two_iterators_of_a_loader_with_a_seeded_context_differ():
+    loader = DataLoader(Draws(), 4, num_workers=1, multiprocessing_context=RingContext(seed=0))
+    assert all(plain(a) != plain(b) for a, b in zip(loader, loader, strict=True))
+
+
+def test_an_object_whose_class_has_no_module():
+    """SWIG makes such classes, as for SentencePiece."""
+
+    class Nameless(type):
+        @property
+        def __module__(cls):
+            raise AttributeError("__module__")
+
+    (dataset := Draws()).tokenizer = Nameless("Tokenizer", (), {})()
+    assert epochs(seeded(dataset)) == epochs(seeded())
 
 
 def test_a_loader_inside_a_dataset_draws_from_its_samples_key():

@@ -4,11 +4,13 @@ import collections
 import copy
 import enum
 import functools
+import gc
 import io
 import pickle
 import random
 import threading
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -264,3 +266,41 @@ def test_a_copy_has_the_function_and_the_size_and_no_contents(clone):
     assert torch.equal(twin.load(1), pattern(1, MiB) * 3)
     assert torch.equal(dataset.load(1), pattern(1, MiB) * 2)
     assert torch.equal(clone(dataset.load)(1), pattern(1, MiB) * 2)
+
+
+def test_an_empty_slice_keeps_nothing_of_its_tensor():
+    table = torch.zeros(MiB, 4)
+    cache = SharedCache(lambda: table[5:5], "64MiB")
+    assert cache().shape == cache().shape == (0, 4)
+    assert cache.cache_info().bytes < MiB
+
+
+def test_a_truncated_picture_raises_what_it_would_without_the_cache():
+    image = pytest.importorskip("PIL.Image")
+    image.effect_noise((64, 64), 50).save(file := io.BytesIO(), "PNG")
+    cache = SharedCache(lambda: image.open(io.BytesIO(file.getvalue()[:999])), "1MiB")
+    with pytest.raises(OSError, match="truncated"):
+        cache()
+
+
+class Source:
+    def __init__(self, size=1):
+        self.size, self.decode = size, SharedCache(self.decode, "64MiB")
+
+    def decode(self, index):
+        return bytes([index]) * self.size
+
+
+def test_a_cache_in_the_place_of_its_own_method_can_be_pickled():
+    source = Source()
+    assert pickle.loads(pickle.dumps(source)).decode(1) == b"\1"
+    assert pickle.loads(pickle.dumps(source.decode))(2) == b"\2"
+
+
+def test_a_dropped_datasets_cache_goes_before_another_is_made():
+    (source := Source(20 * MiB)).decode(0)
+    gc.collect()  # It is now in the oldest generation.
+    dropped = weakref.ref(source)
+    del source
+    Source()
+    assert dropped() is None

@@ -14,7 +14,7 @@ from shmloader._cli.bench.consumer import checksum
 from shmloader._cli.checkup.probe import Finding, seed_alike, set_epoch, with_two_workers
 from shmloader._generators import GLOBAL
 from shmloader._seeding.apart import SavedStates, restore_states, save_states
-from shmloader._seeding.walk import generators_of
+from shmloader._seeding.held import generators_of
 
 # A series has at least so many batches, and so many samples.
 _LEAST_BATCHES, _LEAST_SAMPLES = 8, 96

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import reprlib
 from collections.abc import Callable
+from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, SupportsIndex, TypeVar, final
 
 from shmloader._compat import mp
@@ -82,6 +83,8 @@ class SharedCache(Generic[P, R]):
     def _pack(self, result: object, key: str) -> list[memoryview]:
         try:
             return results.pack(result)
+        except OSError:
+            raise  # Pillow decodes a file only now, and the program may catch this for a bad one.
         except Exception as error:
             raise SerializationError(
                 f"cannot put the result of {_name_of(self._function)} for {key} in a SharedCache: "
@@ -97,7 +100,15 @@ class SharedCache(Generic[P, R]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Checkpoints hold this, and every later release must load it.
-        return SharedCache, (self._function, self._max_bytes)
+        return SharedCache, (self._function_to_pickle(), self._max_bytes)
+
+    def _function_to_pickle(self) -> Any:
+        """pickle finds a method again by its name, under which its object may now hold us."""
+        function = self._function
+        if not isinstance(function, MethodType):
+            return function
+        is_hidden = getattr(function.__self__, function.__name__, None) is self
+        return functools.partial(function.__func__, function.__self__) if is_hidden else function
 
 
 def _name_of(function: object) -> str:
@@ -112,7 +123,9 @@ def _blank() -> SharedCache[..., Any]:
 
 
 def _reduce_for_a_process(cache: SharedCache[..., Any]) -> tuple[Any, ...]:
-    return (_blank, (), vars(cache)) if mp.is_starting_a_process() else cache.__reduce__()
+    if not mp.is_starting_a_process():
+        return cache.__reduce__()
+    return _blank, (), vars(cache) | {"_function": cache._function_to_pickle()}
 
 
 mp.REDUCERS[SharedCache] = _reduce_for_a_process

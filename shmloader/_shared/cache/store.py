@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import os
+import weakref
 from typing import Any
 
 from shmloader import _native
@@ -19,6 +21,9 @@ if _native.IS_LOADED:
 MISSING = object()
 # Under `ulimit -v` only the table is mapped, and may take one part in so many of the addresses.
 _ADDRESS_SHARE = 8
+_MUCH_BYTES = 16 << 20
+
+_made: weakref.WeakSet[Store] = weakref.WeakSet()
 
 
 class _GivenBack(BaseException):
@@ -117,6 +122,9 @@ def create_store(max_bytes: int, name: str) -> Store | NoStore:
     if problem := _native.problem():
         warn(f"{name} stores nothing: {problem}")
         return NoStore()
+    # A dataset whose cache has one of its methods is a cycle, which only a collection frees.
+    if sum(store._native.written() for store in _made) >= _MUCH_BYTES:
+        gc.collect()
     most = min(max_bytes, memory.physical_bytes(), backing.largest_capacity())
     header = _core.CACHE_HEADER_BYTES
     table_bytes = min(header + most, backing.largest_capacity())
@@ -125,7 +133,8 @@ def create_store(max_bytes: int, name: str) -> Store | NoStore:
     try:
         segments = backing.create_segment(header, table_bytes), backing.create_segment(0, most)
         handles = [segment.fileno() for segment, _ in segments]
-        return Store(handles, (table_bytes, most), name, os.getpid())
+        _made.add(store := Store(handles, (table_bytes, most), name, os.getpid()))
+        return store
     except SegmentError as error:
         raise SegmentError(
             f"cannot make {name}: {error}. Run `shmloader doctor` to see what this host allows."
