@@ -6,6 +6,7 @@ are asked, and their answer holds for the rest of the program.
 
 import contextlib
 import functools
+import importlib
 import sys
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -15,8 +16,9 @@ from shmloader._compat.mp import script_is_imported
 
 def is_found_by_name(value: Any) -> bool:
     """Whether this process finds the class or function under its own name."""
-    with contextlib.suppress(AttributeError, KeyError):
-        module = sys.modules[value.__module__]
+    with contextlib.suppress(Exception):
+        # As pickle does. NumPy names `numpy.rec` as a class's module before it has imported that.
+        module = sys.modules.get(value.__module__) or importlib.import_module(value.__module__)
         return functools.reduce(getattr, value.__qualname__.split("."), module) is value
     return False
 

@@ -45,6 +45,9 @@ def _held_by(dataset: Any, collate: Any, without: Any = None) -> dict[str, Any]:
     while more := walk(roots, own_and_inherited, seen):
         found |= more
         roots = {path: it for code in _code_of(more) for path, it in _globals_named_by(code)}
+        for path, it in more.items():
+            if issubclass(type(it), type) and _is_programs(it):  # Such as a class of settings.
+                roots |= {f"{path}.{name}": part for name, part in class_attributes(it).items()}
     return found
 
 
@@ -87,21 +90,23 @@ class Parts:
     """`generators_of` for the parts of a ConcatDataset, which often share a large transform."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[Any, int, dict[str, Any]]] = {}
+        # By id: an object, its generators, and whether a part that has it had been called by then.
+        self._known: dict[int, tuple[Any, dict[str, Any], bool]] = {}
 
-    def generators_of(self, part: Any) -> dict[str, Any]:
+    def generators_of(self, part: Any, has_been_called: bool) -> dict[str, Any]:
         if isinstance(part, (list, tuple, dict)):
             return generators_of(part, None)
-        values = own_and_inherited(part) | {"__class__": type(part)}
-        held = ((name, it) for name, it in values.items() if type(it) not in SCALARS)
-        return {f"{name}/{path}": it for name, value in held for path, it in self._under(value)}
-
-    def _under(self, value: Any) -> Any:
-        """Each object is walked twice: before the first call of a part that has it, and after."""
-        _, walks, found = self._known.get(id(value), (value, 0, {}))
-        if walks < 2:
-            self._known[id(value)] = value, walks + 1, (found := generators_of(value, None))
-        return found.items()
+        paths: dict[int, tuple[str, Any]] = {}  # One for each generator.
+        for name, value in (own_and_inherited(part) | {"__class__": type(part)}).items():
+            if type(value) in SCALARS:
+                continue
+            _, found, is_final = self._known.get(id(value), (value, {}, False))
+            if not is_final:
+                found = generators_of(value, None, without=part)
+                self._known[id(value)] = value, found, has_been_called
+            for path, generator in found.items():
+                paths.setdefault(id(generator), (f"{name}/{path}", generator))
+        return dict(paths.values())
 
 
 class HeldGenerators:

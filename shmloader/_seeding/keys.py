@@ -75,13 +75,14 @@ class _Generators:
     caller repeats that call if there is a new generator.
     """
 
-    def __init__(self, find: Callable[..., dict[str, Any]], *holders: Any) -> None:
-        self._find, self.is_new = functools.partial(find, *holders), True
+    def __init__(self, find: Callable[[bool], dict[str, Any]]) -> None:
+        """`find` is told whether the object has been called."""
+        self._find, self.is_new = find, True
         self.found: dict[str, Any] = {}
         self._finds_more()
 
     def _finds_more(self) -> bool:
-        known, self.found = self.found, GLOBAL | self._find()
+        known, self.found = self.found, GLOBAL | self._find(not self.is_new)
         self.seeders = [(seeding_function(it), number_for(path)) for path, it in self.found.items()]
         return any(it is not known.get(path) for path, it in self.found.items())
 
@@ -90,26 +91,26 @@ class _Generators:
         return self._finds_more()
 
 
-def _generators_of_one(dataset: Any) -> dict[str, Any]:
-    return generators_of(dataset, None)
-
-
 class Seeder:
     """Loads samples, each with its own draws. Make one for an epoch, and set `keys` for a task."""
 
     def __init__(self, dataset: Any, collate: Any) -> None:
         self._sole_part = sole_part(dataset)
         self._parts: dict[int, _Generators] = {}  # By id. A ConcatDataset may have thousands.
-        self._find = Parts().generators_of if self._sole_part is None else _generators_of_one
+        self._find: Callable[[Any, bool], dict[str, Any]] = Parts().generators_of
+        if self._sole_part is not None:
+            self._find = lambda part, _: generators_of(part, None)
         is_torchs = collate is default_collate or collate is default_convert
-        self._of_collate = None if is_torchs else _Generators(generators_of, None, collate)
+        self._of_collate = (
+            None if is_torchs else _Generators(lambda _: generators_of(None, collate))
+        )
         self.keys = Keys("", 0, 1)
         # If a dict, it gets each generator and its state by id, before that is first seeded.
         self.earlier: dict[int, tuple[Any, Any]] | None = None
 
     def _generators_of(self, part: Any) -> _Generators:
         if id(part) not in self._parts:
-            self._parts[id(part)] = _Generators(self._find, part)
+            self._parts[id(part)] = _Generators(functools.partial(self._find, part))
         return self._parts[id(part)]
 
     def _seed(self, generators: _Generators, place: int, subject: str) -> None:

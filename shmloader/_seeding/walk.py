@@ -15,7 +15,7 @@ from torch.utils.data import Dataset
 from shmloader._attributes import attributes
 from shmloader._generators import is_generator
 
-# A longer list or dict holds samples, unless a few evenly spaced items show otherwise.
+# A longer list or dict holds samples, unless a few of its items show otherwise.
 _PROBES = 8
 MOST_ITEMS = 100
 _MOST_DEPTH = 64
@@ -93,6 +93,14 @@ def _generator_ids(item: Any, attributes_of: Attributes, seen: Seen) -> set[int]
     return {id(it) for it in held.values() if is_generator(it)}
 
 
+def _probes(value: Any, base: Any, count: int) -> list[Any]:
+    """A few items. A forked worker copies the page of each object that it even steps over."""
+    if base is not dict:
+        return [base.__getitem__(value, (count - 1) * n // _PROBES) for n in range(_PROBES + 1)]
+    ends = dict.values(value), reversed(dict.values(value))
+    return [item for end in ends for item in itertools.islice(end, _PROBES // 2)]
+
+
 def _items(value: Any, attributes_of: Attributes, seen: Seen) -> dict[str, Any]:
     # Through the built-in types' own methods: a subclass may load a sample for each item.
     base: Any = next((it for it in (dict, list, tuple) if issubclass(type(value), it)), None)
@@ -101,7 +109,7 @@ def _items(value: Any, attributes_of: Attributes, seen: Seen) -> dict[str, Any]:
     items = dict.values if base is dict else base.__iter__
     count = base.__len__(value)
     if count > MOST_ITEMS and not issubclass(type(next(iter(items(value)))), Dataset):
-        probes = itertools.islice(items(value), 0, None, (count - 1) // _PROBES)
+        probes = _probes(value, base, count)
         first, *others = (_generator_ids(it, attributes_of, seen) for it in probes)
         # Records may all share one transform.
         count = count if any(it - first for it in others) else int(bool(first))

@@ -145,7 +145,7 @@ def test_a_reducer_registered_with_multiprocessing_is_used():
         pass
 
     ForkingPickler.register(Handle, lambda handle: (Sample, (torch.ones(100, 100),)))
-    [got] = loader_of(lambda _: Handle())
+    [got] = loader_of(lambda _: Handle(), multiprocessing_context="fork")
     assert_same(got, Sample(torch.ones(100, 100)))
     assert procfs.in_segment(got.image)
 
@@ -295,8 +295,12 @@ class OutOfBand:
         return OutOfBand, (pickle.PickleBuffer(self.data),)
 
 
-def test_another_librarys_pickle_buffers_do_not_mix_with_ours(send):
-    got = send([torch.ones(2), OutOfBand(b"z" * 100_000), torch.zeros(2)])
+@pytest.mark.parametrize("ring_bytes", [None, "16KiB"])
+def test_another_librarys_pickle_buffers_do_not_mix_with_ours(ring_bytes):
+    def make(_):
+        return [torch.ones(2), OutOfBand(b"z" * 100_000), torch.zeros(2)]
+
+    [got] = loader_of(make, ring_bytes=ring_bytes)
     assert (got[0].tolist(), got[1].data, got[2].tolist()) == ([1, 1], b"z" * 100_000, [0, 0])
 
 

@@ -253,7 +253,8 @@ def test_received_tensors_are_ordinary():
 
 def test_a_received_tensor_can_be_sent_on():
     there, back = multiprocessing.SimpleQueue(), multiprocessing.SimpleQueue()
-    child = multiprocessing.Process(target=lambda: back.put(there.get().sum().item()))
+    fork = multiprocessing.get_context("fork")
+    child = fork.Process(target=lambda: back.put(there.get().sum().item()))
     child.start()
     [batch] = rows(1)
     there.put(batch)

@@ -75,8 +75,12 @@ def throw(error):
 
 
 def error_of(dataset, transport="ring", batch_size=4):
+    # Stock cannot send a lambda.
+    options = (
+        {"transport": "stock", "multiprocessing_context": "fork"} if transport == "stock" else {}
+    )
     with pytest.raises(Exception) as raised:
-        list(make_loader(dataset, batch_size, num_workers=1, transport=transport))
+        list(make_loader(dataset, batch_size, num_workers=1, **options))
     return raised.value
 
 

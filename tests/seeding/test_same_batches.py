@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support.data import Items
+from support.data import Items, MiB
 from support.draws import Draws, Mixup, Transform, epochs, plain, samples, seeded
 from support.faults import Faults
 from support.fresh import environment
@@ -25,6 +25,7 @@ from torch.utils.data import (
 
 import shmloader
 from shmloader import RingContext, SeededLoader, make_loader
+from shmloader._os.linux.procfs import read_counters
 
 
 class AtOnce(Draws):
@@ -35,8 +36,17 @@ class AtOnce(Draws):
 TRANSFORM = Transform()
 
 
+class Settings:
+    rng = np.random.default_rng()
+
+
 def from_a_global(index):
-    return index, torch.tensor(TRANSFORM())
+    return index, torch.tensor(TRANSFORM()) + Settings.rng.random()
+
+
+def with_two_names(dataset):
+    dataset.first, dataset.second = 2 * [dataset.transforms["train"][0]]
+    return dataset
 
 
 class Records:
@@ -76,7 +86,9 @@ LOADERS = {
     "no batches": lambda: {"batch_size": None},
     "at once": lambda: {"dataset": AtOnce()},
     "subset": lambda: {"dataset": Subset(Draws(), range(3, 20))},
-    "parts": lambda: {"dataset": Subset(ConcatDataset([Draws(8), Draws(9)]), range(1, 17))},
+    "parts": lambda: {
+        "dataset": Subset(ConcatDataset([Draws(8), with_two_names(Draws(9))]), range(1, 17))
+    },
     "global": lambda: {"dataset": Items(from_a_global, 9)},
     "records": lambda: {"dataset": Records(), "sampler": range(0, 300, 30)},
     "weighted": lambda: {"sampler": WeightedRandomSampler([1] * 22, 30)},
@@ -282,6 +294,21 @@ def test_install_and_a_context_fix_the_draws_and_leave_the_order(workers):
 def test_two_iterators_of_a_loader_with_a_seeded_context_differ():
     loader = DataLoader(Draws(), 4, num_workers=1, multiprocessing_context=RingContext(seed=0))
     assert all(plain(a) != plain(b) for a, b in zip(loader, loader, strict=True))
+
+
+class Paths(Items):
+    def __init__(self):
+        super().__init__(int, 1)
+        self.paths = [f"{number:060}" for number in range(400_000)]
+
+    def __getitem__(self, index):
+        return read_counters("/proc/self/smaps_rollup")["Private_Dirty"] << 10
+
+
+def test_the_search_does_not_make_a_forked_worker_copy_a_large_list():
+    options = {"num_workers": 1, "multiprocessing_context": "fork"}
+    [plain], [with_a_seed] = (make_loader(Paths(), None, seed=it, **options) for it in (None, 0))
+    assert with_a_seed < plain + 16 * MiB
 
 
 def test_an_object_whose_class_has_no_module():
