@@ -35,7 +35,7 @@ class Model(lightning.LightningModule):
 
     def train_dataloader(self):
         options = {"max_restarts": 1, "max_bad_samples": 1, "num_workers": self.workers}
-        return shmloader.make_loader(Draws(24, visit=visit), 3, True, seed=0, **options)
+        return shmloader.make_loader(Draws(24, visit=visit), 3, shuffle=True, seed=0, **options)
 
     def training_step(self, batch, number):
         self.seen.append(batch[0].tolist())
