@@ -123,12 +123,12 @@ verify: $(VENV)/.tools
 
 bench: $(VENV)/.package
 	$(PIP) -r benchmarks/requirements.txt
-	$(VENV)/bin/python -m benchmarks.jobs --out benchmarks/results/jobs.json
+	$(VENV)/bin/python -m benchmarks.jobs --rounds 3 --out benchmarks/results/jobs.json
 	$(VENV)/bin/python -m benchmarks.dealing --out benchmarks/results/dealing.json
 	$(VENV)/bin/python -m benchmarks.seeds --out benchmarks/results/seeds.json
-	$(VENV)/bin/python -m benchmarks.compare --out benchmarks/results/compare.json
+	$(VENV)/bin/python -m benchmarks.compare --rounds 3 --out benchmarks/results/compare.json
 	$(VENV)/bin/python -m benchmarks.scaling --rounds 3 --out benchmarks/results/scaling.json
-	$(VENV)/bin/python -m benchmarks.recovery --out benchmarks/results/recovery.json
+	$(VENV)/bin/python -m benchmarks.recovery --rounds 5 --out benchmarks/results/recovery.json
 	$(VENV)/bin/python -m benchmarks.shared_list --out benchmarks/results/shared_list.json
 	$(VENV)/bin/python -m benchmarks.cache --entries 10000000 --out benchmarks/results/cache.json
 	$(VENV)/bin/python -m benchmarks.advice --out benchmarks/results/advice.json
