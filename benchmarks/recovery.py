@@ -7,14 +7,10 @@ import functools
 import sys
 from typing import Any
 
-import torch
-
-import shmloader
 from benchmarks import report
 from benchmarks.fresh import run_fresh
-from shmloader._cli.bench.measure import race
+from benchmarks.variants import race_variants, with_options
 from shmloader._cli.bench.table import VALUES, Row, columns, timing
-from shmloader._cli.bench.workloads import WORKLOADS
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "ring": {},
@@ -26,23 +22,8 @@ _TIMEOUT_SECONDS_PER_ROUND = 60
 
 
 def _measure(name: str, rounds: int) -> Row:
-    torch.set_num_threads(1)
-    workload = WORKLOADS[name]
-    make = functools.partial(
-        shmloader.make_loader,
-        workload.dataset(workload.pool(), workload.batches),
-        workload.batch_size,
-        collate_fn=workload.collate,
-        num_workers=2,
-        persistent_workers=True,
-    )
-    contenders = {label: functools.partial(make, **more) for label, more in _OPTIONS.items()}
-    results = race(contenders, rounds=rounds, progress=lambda _: None, details=False, twice=True)
-    return {
-        "workload": name,
-        "values_match": all(it.checksums == results["ring"].checksums for it in results.values()),
-        "contenders": {label: result.as_json() for label, result in results.items()},
-    }
+    variants = {label: with_options(**options) for label, options in _OPTIONS.items()}
+    return race_variants(name, rounds, variants)
 
 
 def main() -> int:

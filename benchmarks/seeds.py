@@ -12,12 +12,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import torch
-
 import shmloader
 from benchmarks import report
 from benchmarks.fresh import run_fresh
-from shmloader._cli.bench.measure import race
+from benchmarks.variants import race_variants, with_options
 from shmloader._cli.bench.table import VALUES, Row, columns, number, timing
 from shmloader._cli.bench.workloads import WORKLOADS
 from shmloader._os.linux.procfs import read_counters
@@ -42,27 +40,12 @@ class _WithoutBoard:
 
 
 def _workload(name: str, rounds: int) -> Row:
-    torch.set_num_threads(1)
-    workload = WORKLOADS[name]
-    make = functools.partial(
-        shmloader.make_loader,
-        workload.dataset(workload.pool(), workload.batches),
-        workload.batch_size,
-        collate_fn=workload.collate,
-        num_workers=2,
-        persistent_workers=True,
-    )
-    contenders: dict[str, Any] = {
-        "ring": make,
-        "seed, no board": lambda: _WithoutBoard(make(seed=0)),
-        "seed": functools.partial(make, seed=0),
+    variants = {
+        "ring": with_options(),
+        "seed, no board": lambda make: _WithoutBoard(make(seed=0)),
+        "seed": with_options(seed=0),
     }
-    results = race(contenders, rounds=rounds, progress=lambda _: None, details=False, twice=True)
-    return {
-        "workload": name,
-        "values_match": all(it.checksums == results["ring"].checksums for it in results.values()),
-        "contenders": {label: result.as_json() for label, result in results.items()},
-    }
+    return race_variants(name, rounds, variants)
 
 
 def _microseconds(call: Any) -> float:
