@@ -4,7 +4,10 @@ import json
 
 from shmloader import _core
 from shmloader._codec.collate import collate_into
-from shmloader._compat import collate, tensors, worker_loop
+from shmloader._compat import collate, tensors
+from shmloader._compat.iterator import WorkersIterator
+from shmloader._compat.lookup import IS_TESTED_TORCH
+from shmloader._compat.quick_next import can_replace_next
 from shmloader._os import IS_LINUX
 from shmloader._switches import hooks_are_off, ring_is_off
 
@@ -26,7 +29,8 @@ def main() -> None:
     paths = hooks | {
         "dlpack_exchange": (_core.has_dlpack_exchange(), "it needs torch 2.10 or later"),
         "native_collate": (native, unknown),
-        "collate_without_tensors": (native and worker_loop.LOOP_ONLY_SENDS, unknown),
+        "collate_without_tensors": (native and IS_TESTED_TORCH, unknown),
+        "no_profiler_label": (can_replace_next(WorkersIterator), unknown),
     }
     if ring_is_off():
         paths = dict.fromkeys(paths, (False, "SHMLOADER_TRANSPORT=stock"))

@@ -14,6 +14,8 @@ from typing import Any
 
 from torch.utils.data import dataloader
 
+from shmloader._compat import quick_next
+
 _DRIVER = "_shmloader_driver"
 
 
@@ -29,7 +31,7 @@ class IteratorRef:
         """The iterator then owns the driver."""
         iterator: Any = self._iterator()
         vars(iterator)[_DRIVER] = driver
-        iterator.__class__ = _driven(self._class)
+        iterator.__class__ = _driven(self._class, quick_next.suits(iterator))
 
     def when_gone(self, callback: Callable[..., None], *args: object) -> None:
         """Call `callback` once, at the end. `args` must not lead to the user's objects."""
@@ -113,7 +115,7 @@ def _first_to_wait(cls: type) -> Any:
 
 
 @functools.cache
-def _driven(base: type) -> type:
+def _driven(base: type, is_quick: bool) -> type:
     class Waiting(_first_to_wait(base)):  # type: ignore[misc]
         def _get_data(self) -> Any:
             return self._shmloader_driver.next_result()
@@ -130,6 +132,8 @@ def _driven(base: type) -> type:
         def _reset(self, *args: Any, **kwargs: Any) -> None:
             self._shmloader_driver.begin_epoch(*args, **kwargs)
 
+    if is_quick:
+        Driven.__next__ = quick_next.quick_next(base)
     # torch names the profiler's label after the class.
     Driven.__name__ = Driven.__qualname__ = base.__name__
     return Driven

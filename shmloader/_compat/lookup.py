@@ -9,6 +9,9 @@ import torch
 
 from shmloader._errors import ShmLoaderError
 
+# A fast path that relies on what a function of torch does is on only for these versions.
+IS_TESTED_TORCH = (2, 4) <= tuple(map(int, torch.__version__.split(".")[:2])) <= (2, 16)
+
 
 def unsupported(name: str) -> ShmLoaderError:
     return ShmLoaderError(

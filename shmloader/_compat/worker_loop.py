@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.utils.data import Subset
 
-from shmloader._compat.lookup import is_original, need
+from shmloader._compat.lookup import IS_TESTED_TORCH, is_original, need
 from shmloader._compat.messages import loop_arguments
 
 _UTILS = "torch.utils.data._utils"
@@ -20,8 +19,6 @@ _DatasetKind = need("torch.utils.data", "dataloader._DatasetKind")
 _dataset = need("torch.utils.data", "dataset")
 _MapFetcher = need(_UTILS, "fetch._MapDatasetFetcher")
 _StreamFetcher = need(_UTILS, "fetch._IterableDatasetFetcher")
-# In these versions, the worker loop passes a collated batch to its queue, and to nothing else.
-LOOP_ONLY_SENDS = (2, 4) <= tuple(map(int, torch.__version__.split(".")[:2])) <= (2, 16)
 
 
 def wrap_signal_setup(wrapper: Callable[[Callable[[], None]], None]) -> None:
@@ -41,7 +38,7 @@ def forget_dataset() -> None:
 
 def loop_only_sends(worker_loop: object) -> bool:
     """Whether the loop does nothing with a fetched batch but put it on the queue."""
-    return LOOP_ONLY_SENDS and is_original(worker_loop, _worker, "_worker_loop")
+    return IS_TESTED_TORCH and is_original(worker_loop, _worker, "_worker_loop")
 
 
 def _fetches_as_we_do() -> bool:

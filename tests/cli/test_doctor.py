@@ -24,7 +24,7 @@ def test_a_healthy_host():
         assert text in done.stdout
     paths = dict(re.findall(r"(?m)^  (\w+) +(on|off)\b", done.stdout))
     assert paths.pop("dlpack_exchange") == ("on" if torch.__version__ >= "2.10" else "off")
-    assert list(paths.values()) == ["on"] * 4, done.stdout
+    assert list(paths.values()) == ["on"] * 5, done.stdout
     assert "  stock  works\n  ring   works\n\nNext: start your job with" in done.stdout
 
 
@@ -81,5 +81,5 @@ def test_a_host_where_the_ring_does_not_work():
 def test_a_ring_that_is_turned_off():
     done = doctor(flags=(), SHMLOADER_TRANSPORT="stock")
     assert done.returncode == 1
-    assert done.stdout.count("off: SHMLOADER_TRANSPORT=stock") == 5
+    assert done.stdout.count("off: SHMLOADER_TRANSPORT=stock") == 6
     assert done.stdout.count("SHMLOADER_TRANSPORT=stock turns it off\n\nNext: unset") == 1

@@ -5,6 +5,7 @@ import copyreg
 import inspect
 import re
 import time
+from contextlib import nullcontext
 from multiprocessing import forkserver, spawn
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from support.pinning import pretend_accelerator
 from torch.utils.data import DataLoader, _utils, dataloader
 
 import shmloader
-from shmloader._compat import collate, lookup, messages, mp, tensors, worker_loop
+from shmloader._compat import collate, lookup, messages, mp, quick_next, tensors, worker_loop
 from shmloader._compat import iterator as iterators
 
 
@@ -80,7 +81,7 @@ def test_a_walk_that_nests_a_batch_otherwise_than_torch_is_not_used(monkeypatch)
 
 
 def test_the_loop_passes_a_collated_batch_to_the_queue_and_to_nothing_else():
-    """Once this passes on a later torch, raise the bound in LOOP_ONLY_SENDS."""
+    """Once this passes on a later torch, raise the bound in IS_TESTED_TORCH."""
     loop, fetchers = inspect.getsource(_utils.worker._worker_loop), inspect.getsource(_utils.fetch)
     names = [n for n in ast.walk(ast.parse(loop)) if isinstance(n, ast.Name) and n.id == "data"]
     statements = {line.partition("#")[0].strip() for line in loop.splitlines()}
@@ -88,6 +89,17 @@ def test_the_loop_passes_a_collated_batch_to_the_queue_and_to_nothing_else():
     assert {"data = fetcher.fetch(index)", "data_queue.put((idx, data))"} <= statements
     assert sum(isinstance(name.ctx, ast.Load) for name in names) == 1
     assert worker_loop.loop_only_sends(_utils.worker._worker_loop)
+
+
+def test_torchs_next_only_counts_a_batch_and_checks_a_streams_length():
+    """This too must pass before the bound in IS_TESTED_TORCH is raised."""
+    uses = {
+        *("torch", "autograd", "profiler", "record_function", "_profile_name", "_sampler_iter"),
+        *("_reset", "_next_data", "_num_yielded", "_dataset_kind", "_DatasetKind", "Iterable"),
+        *("_IterableDataset_len_called", "_dataset", "_num_workers", "warnings", "warn", "format"),
+    }
+    assert set(dataloader._BaseDataLoaderIter.__next__.__code__.co_names) <= uses
+    assert quick_next.suits(iter(DataLoader(range(2))))
 
 
 def test_a_fetcher_that_does_more_with_a_batch_is_noticed(monkeypatch):
@@ -170,6 +182,41 @@ def test_a_tool_that_patches_the_iterator_is_heard(monkeypatch):
     original = dataloader._BaseDataLoaderIter.__next__
     monkeypatch.setattr(dataloader._BaseDataLoaderIter, "__next__", lambda it: -original(it))
     assert (list(batches), batches._num_yielded) == ([0, -1, -2, -3], 4)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_tool_that_replaces_record_function_gets_each_label(monkeypatch, workers):
+    earlier, labels = iter(shmloader.make_loader(range(2), num_workers=workers)), []
+    monkeypatch.setattr(
+        torch.autograd.profiler, "record_function", lambda it: nullcontext(labels.append(it))
+    )
+    later = iter(shmloader.make_loader(range(2), num_workers=workers))
+    assert len([*earlier, *later]) == 4
+    assert labels == [later._profile_name] * 6
+
+
+class LongerThanItSays(torch.utils.data.IterableDataset):
+    def __len__(self):
+        return 1
+
+    def __iter__(self):
+        return iter(range(2))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_warning_of_a_wrong_length_names_the_loop(workers):
+    loader = shmloader.make_loader(LongerThanItSays(), num_workers=workers)
+    assert len(loader) == 1
+    with pytest.warns(UserWarning, match="was reported to be 1") as caught:
+        list(iter(loader))
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_length_that_is_asked_between_epochs_is_checked():
+    loader = shmloader.make_loader(LongerThanItSays(), num_workers=1, persistent_workers=True)
+    assert len(list(iter(loader))) == 2 * len(loader)
+    with pytest.warns(UserWarning, match="was reported to be 1"):
+        list(iter(loader))
 
 
 class ByName(shmloader.RingContext):
