@@ -20,8 +20,8 @@ def _load() -> tuple[Any, str]:
     if getattr(sys.flags, "gil", None) == 0:
         return None, "shmloader needs the GIL, which PYTHON_GIL=0 or -X gil=0 has turned off"
     try:
-        if core := _if_installed("shmloader._core"):
-            return core, ""
+        if module := _if_installed("shmloader._core"):
+            return module, ""
     except Exception as error:
         return None, f"shmloader's compiled module cannot be loaded: {error}"
     why = getattr(_build, "FAILURE", "") or "its build failed or does not know this system"
@@ -31,13 +31,11 @@ def _load() -> tuple[Any, str]:
     )
 
 
-_core, _failure = _load()
-IS_LOADED = _core is not None
+core, _failure = _load()
+IS_LOADED = core is not None
 # Without the module, this still says which of `_os`'s folders can describe the host.
 BACK_END: str = (
-    _core.BACK_END
-    if _core
-    else {"linux": "linux", "win32": "windows"}.get(sys.platform, "portable")
+    core.BACK_END if core else {"linux": "linux", "win32": "windows"}.get(sys.platform, "portable")
 )
 
 
@@ -46,7 +44,7 @@ def problem() -> str:
     """Why this process cannot use shared memory, or ""."""
     if IS_LOADED and BACK_END == "portable":
         try:
-            _core.try_os_layer()
+            core.try_os_layer()
         except RuntimeError as error:
             return f"a trial of this system's shared memory failed: {error}"
     return _failure

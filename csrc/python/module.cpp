@@ -1,6 +1,11 @@
 // shmloader._core. Its Python signatures are in shmloader/_core.pyi.
 #include <pybind11/native_enum.h>
 
+#include <cstdint>
+#include <cstring>
+#include <tuple>
+#include <vector>
+
 #include "ipc/trial.h"
 #include "ipc/watchdog.h"
 #include "os/pipe.h"
@@ -8,6 +13,7 @@
 #include "os/system.h"
 #include "python/cache.h"
 #include "python/collate/collator.h"
+#include "python/cpython.h"
 #include "python/meter.h"
 #include "python/records.h"
 #include "python/segment.h"
@@ -46,6 +52,13 @@ PYBIND11_MODULE(_core, m) {
     auto* const type = reinterpret_cast<PyTypeObject*>(cls.ptr());
     if (PyDict_SetItemString(type->tp_dict, name, method.ptr()) != 0) throw py::error_already_set();
     PyType_Modified(type);
+  });
+  m.def("memmove_all", [](const std::vector<std::tuple<uintptr_t, uintptr_t, size_t>>& copies) {
+    without_gil([&] {
+      for (const auto& [to, from, size] : copies) {
+        std::memmove(reinterpret_cast<void*>(to), reinterpret_cast<const void*>(from), size);
+      }
+    });
   });
   py::class_<Owner>(m, "Owner").def(py::init<>()).def("inherited", &Owner::inherited);
   py::class_<Pipe>(m, "Pipe")

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from shmloader import _native
 from shmloader._device.containers import Contents
 from shmloader._device.kinds import keep_whole, take_apart
 from shmloader._device.regions import sort_out
@@ -21,10 +22,15 @@ _THREAD_BYTES = 512 << 10
 # Each copy starts at a multiple of this in the pinned buffer, which suits any dtype.
 _ALIGNMENT = 64
 
-# `ctypes.memmove` lets go of the GIL. For a small tensor, getting it back costs more than the copy.
-_memmove_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
-    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
-)
+
+def _memmove_each(copies: list[tuple[int, int, int]]) -> None:
+    for copy in copies:
+        ctypes.memmove(*copy)
+
+
+# The compiled one lets go of the GIL only once. Each time that a staging thread takes the GIL back,
+# it holds up the training thread.
+_memmove_all = _native.core.memmove_all if _native.IS_LOADED else _memmove_each
 
 
 def move_now(batch: Any, device: torch.device) -> Any:
@@ -56,15 +62,14 @@ def _grouped(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
 
 
 def _stage(groups: list[list[torch.Tensor]], starts: list[int], pinned: torch.Tensor) -> None:
-    """This makes no call to the device, and holds no GIL as it copies a large tensor."""
-    base = pinned.data_ptr()
+    """This makes no call to the device."""
+    base, copies = pinned.data_ptr(), []
     for group, start in zip(groups, starts, strict=True):
         address = base + start
         for tensor in group:
-            size = tensor.nbytes
-            memmove = _memmove_with_gil if size < _SMALL_BYTES else ctypes.memmove
-            memmove(address, tensor.data_ptr(), size)
+            copies.append((address, tensor.data_ptr(), size := tensor.nbytes))
             address += size
+    _memmove_all(copies)
 
 
 class Transfer:

@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import shmloader
 from shmloader import RingContext, ShmLoaderError, make_loader
-from shmloader._device import runtime
+from shmloader._device import runtime, transfer
 from shmloader._worker import pacing
 
 SAMPLE = 256 * KiB
@@ -62,6 +62,12 @@ def test_every_batch_is_right_however_late_it_is_read(fake, options):
     loader = on_device(dataset, **options)
     for _ in range(2):
         assert train(fake, loader, dataset.check) == list(range(60))
+
+
+def test_staging_needs_no_compiled_module(fake, monkeypatch):
+    monkeypatch.setattr(transfer, "_memmove_all", transfer._memmove_each)
+    dataset = Patterns(12, SAMPLE)
+    assert train(fake, on_device(dataset, transport="stock"), dataset.check) == list(range(12))
 
 
 def test_the_cpu_copies_each_byte_once(fake):
