@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from support.data import Items, assert_same
+from support.epochs import run_epochs
 from support.faults import Faults
 from support.fresh import run_fresh, wait_for
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
@@ -24,13 +25,6 @@ from shmloader._stats.counters import Counters
 from shmloader._stats.host import Host
 from shmloader._stats.profile import Times
 from shmloader._stats.stopwatch import Stopwatch
-
-
-def run(loader, step=0.0, epochs=1):
-    for _ in range(epochs):
-        for _ in loader:
-            time.sleep(step)
-    return stats(loader)
 
 
 def burn(seconds):
@@ -89,17 +83,17 @@ PLANTED = {
 @pytest.mark.needs("/proc")
 def test_the_time_is_found_where_it_was_planted(name, workers):
     dataset, options, field = PLANTED[name]()
-    result = run(make_loader(dataset, num_workers=workers, **options))
+    result = run_epochs(make_loader(dataset, num_workers=workers, **options))
     assert getattr(result, field) > 0.6 and result.bottleneck, result
 
 
 def test_a_slow_step():
-    assert run(make_loader(range(6), num_workers=1), step=0.05).step_seconds >= 0.3
+    assert run_epochs(make_loader(range(6), num_workers=1), step_seconds=0.05).step_seconds >= 0.3
 
 
 def on_one_core(workers):
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    return run(make_loader(Items(burning, 160), 2, num_workers=workers)), Host.now().cores
+    return run_epochs(make_loader(Items(burning, 160), 2, num_workers=workers)), Host.now().cores
 
 
 @pytest.mark.needs("/proc")
@@ -163,7 +157,7 @@ def test_a_workers_busy_threads_are_counted(threads):
 def test_a_slow_sample_is_listed(options):
     keys = [("shard", number) for number in range(10, 18)]
     dataset = Subset(Items(lambda key: time.sleep(0.2 * (key == ("shard", 15))) or 0, 8), keys)
-    slowest = run(make_loader(dataset, **{"batch_size": 2} | options)).slowest_samples
+    slowest = run_epochs(make_loader(dataset, **{"batch_size": 2} | options)).slowest_samples
     assert {sample.index: sample.seconds for sample in slowest}[5] >= 0.2
 
 
@@ -172,7 +166,9 @@ def test_a_slow_sample_is_listed(options):
 )
 def test_eight_samples_are_listed_and_the_slowest_is_first(index):
     indices = [index(number) for number in range(20)]
-    slowest = run(make_loader(Items(sleeping, 20), sampler=indices, num_workers=1)).slowest_samples
+    slowest = run_epochs(
+        make_loader(Items(sleeping, 20), sampler=indices, num_workers=1)
+    ).slowest_samples
     times = [sample.seconds for sample in slowest]
     assert len(times) == 8 and times == sorted(times, reverse=True) and times[-1] >= 0.01
     shown = [f"...{it[-45:]}" if isinstance(it, str) else it for it in indices]
@@ -192,7 +188,9 @@ def test_eight_samples_are_listed_and_the_slowest_is_first(index):
     ],
 )
 def test_a_slow_call_for_many_samples_is_listed_by_its_first_indices(indices, first, workers):
-    result = run(make_loader(Drawing(sleeping, 60), batch_sampler=[indices], num_workers=workers))
+    result = run_epochs(
+        make_loader(Drawing(sleeping, 60), batch_sampler=[indices], num_workers=workers)
+    )
     assert [sample.index for sample in result.slowest_samples] == [first]
     assert f"slowest    the batch that starts with {repr(first)[1:-1]} (" in str(result)
 
@@ -202,7 +200,7 @@ def test_time_lost_to_timeouts_is_counted_and_their_samples_are_listed(hangs, tm
     faults = Faults(tmp_path, {index: ["hang"] for index in hangs})
     began = time.perf_counter()
     loader = make_loader(Items(faults.at, 16), 2, num_workers=1, sample_timeout=2, max_restarts=9)
-    result = run(loader)
+    result = run_epochs(loader)
     assert 2 * len(hangs) <= result.scalars()["lost_seconds"] <= time.perf_counter() - began
     assert {(index, 2) for index in hangs} <= {
         (it.index, it.seconds) for it in result.slowest_samples
@@ -216,7 +214,9 @@ def test_time_lost_to_timeouts_is_counted_and_their_samples_are_listed(hangs, tm
 def test_a_successors_start_is_lost_time(tmp_path):
     dataset = Items(Faults(tmp_path, {3: ["kill"]}).at, 8)
     options = {"max_restarts": 1, "worker_init_fn": lambda _: time.sleep(0.3)}
-    assert run(make_loader(dataset, num_workers=1, **options)).scalars()["lost_seconds"] >= 0.3
+    assert (
+        run_epochs(make_loader(dataset, num_workers=1, **options)).scalars()["lost_seconds"] >= 0.3
+    )
 
 
 def test_waiting_for_a_slow_start_is_start_up():
@@ -262,19 +262,19 @@ class Given:
 
 def test_pickling_and_unpickling_are_timed():
     batch = SlowToPickle(), SlowToUnpickle()
-    result = run(loader := make_loader(Items(lambda _: batch, 10), None, num_workers=1))
+    result = run_epochs(loader := make_loader(Items(lambda _: batch, 10), None, num_workers=1))
     assert result.sending_seconds >= 0.3 and record_of(loader).totals["receiving"] >= 0.3
 
 
 def test_one_batch_is_too_little_to_tell():
-    result = run(make_loader(Items(sleeping, 8), 8, num_workers=1))
+    result = run_epochs(make_loader(Items(sleeping, 8), 8, num_workers=1))
     assert (result.bottleneck, result.batches) == (None, 1) and "too briefly" in result.verdict
 
 
 def test_the_verdicts_record_begins_again_as_the_settings_change():
-    run(loader := make_loader(range(10)), epochs=2)
+    run_epochs(loader := make_loader(range(10)), epochs=2)
     loader.num_workers = 2
-    assert run(loader).steps == 30
+    assert run_epochs(loader).steps == 30
     record = record_of(loader)
     assert (record.arguments.workers, record.latest["batches"], len(record.tasks)) == (2, 10, 10)
 

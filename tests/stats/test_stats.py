@@ -8,17 +8,11 @@ import types
 import pytest
 import torch
 from support.data import Items, KiB, MiB, Patterns
+from support.epochs import run_epochs
 from support.lacks import lacks
 from torch.utils.data import DataLoader
 
 from shmloader import RingContext, make_loader, stats
-
-
-def run_epochs(loader, epochs=1, step_seconds=0.0):
-    for _ in range(epochs):
-        for _ in loader:
-            time.sleep(step_seconds)
-    return stats(loader)
 
 
 def slow(index):
