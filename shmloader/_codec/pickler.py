@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy import ndarray
+from torch import Tensor, UntypedStorage
 
 from shmloader import _core
 from shmloader._codec.tensor_parts import with_grad
@@ -16,11 +18,12 @@ from shmloader._compat.tensors import TORCHS_REDUCERS, is_live_shared, with_plai
 
 def reducers_are_usual() -> bool:
     """False if the program has registered a way of its own to pickle tensors or arrays."""
+    reducers = mp.REDUCERS
     return (
-        mp.REDUCERS.get(torch.Tensor) is TORCHS_REDUCERS[torch.Tensor]
-        and mp.REDUCERS.get(torch.UntypedStorage) is TORCHS_REDUCERS[torch.UntypedStorage]
-        and np.ndarray not in mp.REDUCERS
-        and np.ndarray not in mp.COPYREG_REDUCERS
+        reducers.get(Tensor) is TORCHS_REDUCERS[Tensor]
+        and reducers.get(UntypedStorage) is TORCHS_REDUCERS[UntypedStorage]
+        and ndarray not in reducers
+        and ndarray not in mp.COPYREG_REDUCERS
     )
 
 

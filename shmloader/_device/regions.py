@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor, strided
 
 # A region starts at a multiple of this in its storage, which suits a view of any dtype.
 _ALIGNMENT = 16
@@ -46,9 +47,9 @@ class Region:
 def is_plain(value: Any) -> bool:
     """Whether bytes, a dtype, a shape and strides are all there is to it."""
     return (
-        type(value) is torch.Tensor
+        type(value) is Tensor
         and value.is_cpu
-        and value.layout is torch.strided
+        and value.layout is strided
         and not (value.is_nested or value.is_quantized or value.requires_grad)
         and not (value.is_conj() or value.is_neg())
         and value.numel() > 0

@@ -1,8 +1,8 @@
 """The one class that drives an iterator whose workers are on the ring.
 
-    loop -> torch's __next__ -> Driver.next -> torch's _next_data -> Driver.next_result -> rings
-                                                                  -> Driver.next_indices -> sampler
-                                                                  -> TaskQueue.put -> rings
+    loop -> __next__ -> Driver.next -> torch's _next_data -> Driver.next_result -> rings
+                                                          -> Driver.next_indices -> sampler
+                                                          -> TaskQueue.put -> rings
 
 The iterator owns its driver, and the driver refers to the iterator only weakly.
 """
@@ -107,9 +107,10 @@ class Driver(PlainDriver):
             each.watch(self._stopwatch)
 
         self._tasks = TaskTable(arguments.in_order)
-        self._dataset = DatasetSegment(
-            arguments.workers, iterator.users_objects, options.seed is not None
-        )
+        has_seed = options.seed is not None
+        # The table stays empty unless an option reads it, as its entries slow tiny batches down.
+        self._fills_table = bool(self._mover or options.replaces_workers or has_seed)
+        self._dataset = DatasetSegment(arguments.workers, iterator.users_objects, has_seed)
         self._script_check = ScriptCheck()
         self._recovery = self._new_recovery(all_counters) if options.replaces_workers else None
         self._results = ResultQueue(pool, shape, self._recovery, supervised=True)
@@ -144,7 +145,8 @@ class Driver(PlainDriver):
         if is_pickled:
             self._script_check.add(process, args)
         self._stopwatch.add(process.handle.endpoint, process.handle.index)
-        return process, TaskQueue(self.pool, process.handle.index, self._tasks, self._recovery)
+        table = self._tasks if self._fills_table else None
+        return process, TaskQueue(self.pool, process.handle.index, table, self._recovery)
 
     def next(self) -> Any:
         if self._epoch and self._epoch.is_outdated() and self._iterator.loader is not None:
@@ -171,6 +173,12 @@ class Driver(PlainDriver):
             raise
         finally:
             self._interrupts.is_in_next = False
+        if self._fills_table:
+            self._note_delivery()
+        self._stopwatch.leave_next()
+        return batch
+
+    def _note_delivery(self) -> None:
         in_order = self._arguments.in_order
         self._delivered_id = self._iterator.last_in_order() if in_order else self._last_result_id
         if (task := self._tasks.deliver(self._delivered_id)) and self._recovery:
@@ -178,8 +186,6 @@ class Driver(PlainDriver):
         if self._board:
             self._board.note_delivery(self._delivered_id)
             self._state.learnt = self._board.learnt()
-        self._stopwatch.leave_next()
-        return batch
 
     def next_result(self) -> Any:
         """The next answer of any worker, which torch keeps until its turn."""
@@ -192,7 +198,8 @@ class Driver(PlainDriver):
             self._warn_of_shortage(self._supervisor, item)
         if item[0] == SET_UP_TASK:
             item[1].reraise()
-        self._note_arrival(item)
+        if self._mover:  # Only the mover looks at batches early.
+            self._note_arrival(item)
         self._last_result_id = item[0]
         self._stopwatch.note_wait(began, perf_counter())
         return item
@@ -213,7 +220,7 @@ class Driver(PlainDriver):
             self._stopwatch.note_sampler(began)
 
     def _note_arrival(self, item: Any) -> None:
-        if self._mover and self._shape.is_batch(item):  # Only the mover looks at batches early.
+        if self._shape.is_batch(item):
             self._tasks.note_batch(item[0], self._shape.content(item))
 
     def _upcoming_batches(self) -> list[Any]:

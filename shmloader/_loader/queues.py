@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, NoReturn, Protocol
 
 from shmloader import _core
+from shmloader._codec.tasks import send_task
 from shmloader._compat.messages import MessageShape
 from shmloader._errors import SerializationError, ShmLoaderError
 from shmloader._loader.tasks import TaskTable
@@ -112,14 +113,14 @@ class TaskQueue:
         """This never blocks."""
         if item is None:
             self.handle.finish()
-            return
-        task = Task(MessageShape.task_id(item), self._worker, item)
-        if self._table:
-            self._table.add(task)
-        if self._recovery:
-            self._recovery.send(task)
+        elif self._table is None:
+            send_task(self.handle.endpoint, item)
         else:
-            send(self._pool, task)
+            self._table.add(task := Task(MessageShape.task_id(item), self._worker, item))
+            if self._recovery:
+                self._recovery.send(task)
+            else:
+                send(self._pool, task)
 
     def qsize(self) -> int:
         return self.handle.endpoint.status().tasks_waiting

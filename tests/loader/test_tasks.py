@@ -6,6 +6,7 @@ import pytest
 from torch.utils.data import get_worker_info
 
 from shmloader import make_loader
+from shmloader._loader import queues
 from shmloader._loader.tasks import TaskTable
 from shmloader._pool import sending
 from shmloader._pool.task import Task
@@ -53,7 +54,8 @@ def test_a_task_may_be_answered_by_another_worker(options, monkeypatch):
         usual(endpoints.setdefault("only", endpoint), item)
 
     usual, endpoints = sending.send_task, {}
-    monkeypatch.setattr(sending, "send_task", send_to_the_first)
+    for module in (sending, queues):
+        monkeypatch.setattr(module, "send_task", send_to_the_first)
     loader = make_loader(
         range(12), None, num_workers=3, collate_fn=lambda n: (n, get_worker_info().id), **options
     )
