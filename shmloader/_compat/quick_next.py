@@ -1,7 +1,7 @@
 """torch's `__next__`, with a cheaper call for the profiler's label around it.
 
 `record_function` goes through the dispatcher twice, which takes a quarter of a tiny batch's time.
-Every observer still sees the label, an execution trace included.
+Each of torch's profilers still sees the label, and so does an execution trace.
 """
 
 from collections.abc import Callable
@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch.autograd import profiler
+from torch.compiler import is_compiling
 from torch.utils.data import dataloader
 
-from shmloader._compat.lookup import IS_TESTED_TORCH, is_original
+from shmloader._compat.lookup import IS_TESTED_TORCH, is_original, need
 
 
 def can_replace_next(cls: Any) -> bool:
@@ -33,7 +34,12 @@ def quick_next(base: Any) -> Callable[[Any], Any]:
     begin_label = torch._C._autograd._record_function_with_args_enter
     end_label = torch._C._autograd._record_function_with_args_exit
 
+    # Otherwise torch.compile would trace the whole driver, and warn of each call that it cannot.
+    uncompiled_next = need("torch", "_disable_dynamo")(lambda self: base.__next__(self))
+
     def __next__(self: Any) -> Any:
+        if is_compiling():
+            return uncompiled_next(self)
         if (
             profiler._is_profiler_enabled  # Some of its back ends do more with a label.
             or base.__next__ is not torchs_next

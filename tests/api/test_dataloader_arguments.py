@@ -9,6 +9,7 @@ import pickle
 import random
 import threading
 import typing
+import warnings
 
 import numpy as np
 import pytest
@@ -253,6 +254,22 @@ def test_each_kind_of_profiler_sees_each_next(labels, tmp_path):
     for transport in ("stock", "ring"):
         batches = iter(make_loader(range(5), num_workers=1, transport=transport))
         assert labels(batches, tmp_path / f"{transport}.json") == 6
+
+
+def next_in_a_compiled_step():
+    @torch.compile(backend="eager")
+    def step(batches):
+        return next(batches) * 2
+
+    for workers in (0, 1):
+        batches = iter(make_loader(torch.arange(4.0), 2, num_workers=workers))
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)
+            assert [step(batches).tolist(), step(batches).tolist()] == [[0, 2], [4, 6]]
+
+
+def test_a_compiled_step_may_call_next():
+    run_fresh(next_in_a_compiled_step)
 
 
 def test_the_parameters_are_dataloaders():
