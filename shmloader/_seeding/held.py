@@ -18,6 +18,7 @@ from shmloader._seeding.walk import (
     NOT_ENTERED,
     SCALARS,
     class_attributes,
+    forget_classes,
     own_and_inherited,
     walk,
 )
@@ -38,6 +39,7 @@ def _generators_among(found: dict[str, Any]) -> dict[str, Any]:
 
 
 def _held_by(dataset: Any, collate: Any, without: Any = None) -> dict[str, Any]:
+    forget_classes()
     seen = collections.ChainMap({id(without): without})
     roots = {"dataset": dataset, "collate_fn": collate}
     found: dict[str, Any] = {}
@@ -46,9 +48,16 @@ def _held_by(dataset: Any, collate: Any, without: Any = None) -> dict[str, Any]:
         found |= more
         roots = {path: it for code in _code_of(more) for path, it in _globals_named_by(code)}
         for path, it in more.items():
-            if issubclass(type(it), type) and _is_programs(it):  # Such as a class of settings.
-                roots |= {f"{path}.{name}": part for name, part in class_attributes(it).items()}
+            roots |= {f"{path}.{name}": part for name, part in _settings_in(it).items()}
     return found
+
+
+def _settings_in(value: Any) -> dict[str, Any]:
+    """The attributes of one of the program's classes."""
+    if issubclass(type(value), type):
+        with contextlib.suppress(Exception):  # Its metaclass may refuse anything.
+            return class_attributes(value) if _is_programs(value) else {}
+    return {}
 
 
 def _is_programs(code: Any) -> bool:
@@ -96,17 +105,19 @@ class Parts:
     def generators_of(self, part: Any, has_been_called: bool) -> dict[str, Any]:
         if isinstance(part, (list, tuple, dict)):
             return generators_of(part, None)
-        paths: dict[int, tuple[str, Any]] = {}  # One for each generator.
+        ways: list[tuple[str, str, Any]] = []
         for name, value in (own_and_inherited(part) | {"__class__": type(part)}).items():
             if type(value) in SCALARS:
                 continue
             _, found, is_final = self._known.get(id(value), (value, {}, False))
             if not is_final:
-                found = generators_of(value, None, without=part)
+                found = generators_of(value, None)
                 self._known[id(value)] = value, found, has_been_called
-            for path, generator in found.items():
-                paths.setdefault(id(generator), (f"{name}/{path}", generator))
-        return dict(paths.values())
+            ways += [(name, path, generator) for path, generator in found.items()]
+        # Each gets its shortest path. One that leads through a shared object and back to the part
+        # is known only if the generator existed when this worker searched that object.
+        ways.sort(key=lambda way: len(way[1]), reverse=True)
+        return dict({id(it): (f"{name}/{path}", it) for name, path, it in ways}.values())
 
 
 class HeldGenerators:

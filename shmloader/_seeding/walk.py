@@ -15,7 +15,7 @@ from torch.utils.data import Dataset
 from shmloader._attributes import attributes
 from shmloader._generators import is_generator
 
-# A longer list or dict holds samples, unless a few of its items show otherwise.
+# A longer list or dict holds samples, unless a few evenly spaced items show otherwise.
 _PROBES = 8
 MOST_ITEMS = 100
 _MOST_DEPTH = 64
@@ -44,6 +44,11 @@ def _data_names(cls: type) -> list[str]:
         for name, it in members.items()
         if not (name.startswith(("__", "_abc_")) or hasattr(type(it), "__get__"))
     ]
+
+
+def forget_classes() -> None:
+    """Call this before a search, as a class may have got an attribute since the last one."""
+    _data_names.cache_clear()
 
 
 def walk(
@@ -94,11 +99,10 @@ def _generator_ids(item: Any, attributes_of: Attributes, seen: Seen) -> set[int]
 
 
 def _probes(value: Any, base: Any, count: int) -> list[Any]:
-    """A few items. A forked worker copies the page of each object that it even steps over."""
+    """Evenly spaced items. A forked worker copies the page of each object that it steps over."""
     if base is not dict:
         return [base.__getitem__(value, (count - 1) * n // _PROBES) for n in range(_PROBES + 1)]
-    ends = dict.values(value), reversed(dict.values(value))
-    return [item for end in ends for item in itertools.islice(end, _PROBES // 2)]
+    return list(itertools.islice(dict.values(value), 0, None, (count - 1) // _PROBES))
 
 
 def _items(value: Any, attributes_of: Attributes, seen: Seen) -> dict[str, Any]:

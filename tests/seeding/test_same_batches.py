@@ -55,10 +55,50 @@ class Records:
         self.shared = [{"transform": transform} for _ in range(300)]
         self.halves = 150 * [random.Random()] + 150 * [random.Random()]
         self.own = [random.Random() for _ in range(300)]
+        self.middle = {key: random.Random() if 20 < key < 280 else None for key in range(300)}
 
     def __getitem__(self, index):
         draws = self.own[index].random() + self.halves[index].random()
+        draws += self.middle[150].random()
         return index, self.shared[index]["transform"]()[3] + draws
+
+
+class Registered:
+    """A part that makes its generator on first use, and leads to all the other parts."""
+
+    def __init__(self, registry):
+        self.registry, self.rng = registry, None
+        registry.append(self)
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        self.rng = self.rng or np.random.default_rng()
+        return index, self.rng.random()
+
+
+def registered_parts():
+    registry = []
+    return ConcatDataset([Registered(registry) for _ in range(3)])
+
+
+class LateSettings:
+    scale = 2
+
+
+class Refusing(type):
+    __hash__ = None
+
+
+class Unhashable(metaclass=Refusing):
+    scale = 3
+
+
+def from_late_settings(index):
+    if not hasattr(LateSettings, "rng"):
+        LateSettings.rng = np.random.default_rng()
+    return index, LateSettings.rng.random() * Unhashable.scale
 
 
 class Buckets:
@@ -89,6 +129,7 @@ LOADERS = {
     "parts": lambda: {
         "dataset": Subset(ConcatDataset([Draws(8), with_two_names(Draws(9))]), range(1, 17))
     },
+    "registered parts": lambda: {"dataset": registered_parts(), "batch_size": 1},
     "global": lambda: {"dataset": Items(from_a_global, 9)},
     "records": lambda: {"dataset": Records(), "sampler": range(0, 300, 30)},
     "weighted": lambda: {"sampler": WeightedRandomSampler([1] * 22, 30)},
@@ -115,6 +156,12 @@ def test_the_batches_are_those_of_no_workers(kind):
 )
 def test_many_workers_and_every_start_method(settings):
     assert epochs(seeded(collate_fn=Mixup(), **settings)) == epochs(seeded(collate_fn=Mixup()))
+
+
+def test_a_generator_that_the_first_call_puts_into_a_class():
+    options = {"multiprocessing_context": "fork"}  # So that this process's class never gets one.
+    one, two = (seeded(Items(from_late_settings, 9), num_workers=n, **options) for n in (1, 2))
+    assert epochs(one) == epochs(two)
 
 
 class HoldsTheGlobalGenerator:
