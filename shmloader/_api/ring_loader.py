@@ -6,6 +6,7 @@ from dataclasses import replace
 from multiprocessing.context import BaseContext
 from typing import Any, TypeVar
 
+import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from shmloader._api import fallback
@@ -99,6 +100,14 @@ def iterate(
     loader: Any, usual: Callable[[], Any], options: Options, is_timed: bool, counters: Any = None
 ) -> Any:
     """`usual()`, with a driver for an iterator that no RingContext has given one."""
+    if torch.compiler.is_compiling():  # It would trace all that starts the workers, and warn.
+        return torch.compiler.disable(_iterate)(loader, usual, options, is_timed, counters)
+    return _iterate(loader, usual, options, is_timed, counters)
+
+
+def _iterate(
+    loader: Any, usual: Callable[[], Any], options: Options, is_timed: bool, counters: Any
+) -> Any:
     # Not by assignment, which Lightning would record and repeat on its copy.
     state, pins = vars(loader), loader.pin_memory
     try:

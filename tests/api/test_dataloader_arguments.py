@@ -256,20 +256,24 @@ def test_each_kind_of_profiler_sees_each_next(labels, tmp_path):
         assert labels(batches, tmp_path / f"{transport}.json") == 6
 
 
-def next_in_a_compiled_step():
+def iterate_in_compiled_code():
     @torch.compile(backend="eager")
     def step(batches):
         return next(batches) * 2
 
+    @torch.compile(backend="eager")
+    def epoch(loader):
+        return [batch * 2 for batch in loader]
+
+    warnings.simplefilter("error", UserWarning)
     for workers in (0, 1):
-        batches = iter(make_loader(torch.arange(4.0), 2, num_workers=workers))
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", UserWarning)
-            assert [step(batches).tolist(), step(batches).tolist()] == [[0, 2], [4, 6]]
+        batches = iter(loader := make_loader(torch.arange(4.0), 2, num_workers=workers))
+        assert [step(batches).tolist(), step(batches).tolist()] == [[0, 2], [4, 6]]
+        assert torch.cat(epoch(loader)).tolist() == [0, 2, 4, 6]
 
 
-def test_a_compiled_step_may_call_next():
-    run_fresh(next_in_a_compiled_step)
+def test_compiled_code_may_iterate_with_no_warning():
+    run_fresh(iterate_in_compiled_code)
 
 
 def test_the_parameters_are_dataloaders():

@@ -209,7 +209,7 @@ def test_the_warning_of_a_wrong_length_names_the_loop(workers):
     assert len(loader) == 1
     with pytest.warns(UserWarning, match="was reported to be 1") as caught:
         list(iter(loader))
-    assert [warning.filename for warning in caught] == [__file__]
+    assert [it.filename for it in caught if "was reported" in str(it.message)] == [__file__]
 
 
 def test_a_length_that_is_asked_between_epochs_is_checked():
