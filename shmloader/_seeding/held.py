@@ -101,23 +101,33 @@ class Parts:
     def __init__(self) -> None:
         # By id: an object, its generators, and whether a part that has it had been called by then.
         self._known: dict[int, tuple[Any, dict[str, Any], bool]] = {}
+        self._met: dict[int, Any] = {}  # Every generator so far, by id.
 
     def generators_of(self, part: Any, has_been_called: bool) -> dict[str, Any]:
         if isinstance(part, (list, tuple, dict)):
             return generators_of(part, None)
-        ways: list[tuple[str, str, Any]] = []
+        found = self._search(part, has_been_called)
+        if has_been_called and not found.keys() <= self._met.keys():
+            self._known.clear()  # The call may also have put its new generator in a shared object.
+            found = self._search(part, has_been_called)
+        self._met |= found
+        return dict(found.values())
+
+    def _search(self, part: Any, has_been_called: bool) -> dict[int, tuple[str, Any]]:
+        """By id, each generator with one path."""
+        paths: dict[int, tuple[str, Any]] = {}
         for name, value in (own_and_inherited(part) | {"__class__": type(part)}).items():
+            if type(value) is MethodType and value.__self__ is part:
+                value = value.__func__  # Or the search would go through the whole part again.
             if type(value) in SCALARS:
                 continue
             _, found, is_final = self._known.get(id(value), (value, {}, False))
             if not is_final:
                 found = generators_of(value, None)
                 self._known[id(value)] = value, found, has_been_called
-            ways += [(name, path, generator) for path, generator in found.items()]
-        # Each gets its shortest path. One that leads through a shared object and back to the part
-        # is known only if the generator existed when this worker searched that object.
-        ways.sort(key=lambda way: len(way[1]), reverse=True)
-        return dict({id(it): (f"{name}/{path}", it) for name, path, it in ways}.values())
+            for path, generator in found.items():
+                paths.setdefault(id(generator), (f"{name}/{path}", generator))
+        return paths
 
 
 class HeldGenerators:

@@ -15,9 +15,10 @@ from torch.utils.data import Dataset
 from shmloader._attributes import attributes
 from shmloader._generators import is_generator
 
-# A longer list or dict holds samples, unless a few evenly spaced items show otherwise.
+# A longer list or dict holds samples, unless a few of its items show otherwise.
 _PROBES = 8
 MOST_ITEMS = 100
+_MOST_STEPS = 10_000  # Into a dict, which has no way to skip items.
 _MOST_DEPTH = 64
 SCALARS = {type(None), bool, int, float, complex, str, bytes}
 # These lead to the whole process.
@@ -99,10 +100,13 @@ def _generator_ids(item: Any, attributes_of: Attributes, seen: Seen) -> set[int]
 
 
 def _probes(value: Any, base: Any, count: int) -> list[Any]:
-    """Evenly spaced items. A forked worker copies the page of each object that it steps over."""
+    """A few items. A forked worker copies the page of each object that it steps over."""
     if base is not dict:
         return [base.__getitem__(value, (count - 1) * n // _PROBES) for n in range(_PROBES + 1)]
-    return list(itertools.islice(dict.values(value), 0, None, (count - 1) // _PROBES))
+    values, reach = dict.values(value), min(count, _MOST_STEPS)
+    spaced = itertools.islice(values, 0, reach, (reach - 1) // _PROBES)
+    ends = (itertools.islice(end, _PROBES // 2) for end in (values, reversed(values)))
+    return [*spaced, *itertools.chain(*ends)]
 
 
 def _items(value: Any, attributes_of: Attributes, seen: Seen) -> dict[str, Any]:

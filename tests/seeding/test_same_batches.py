@@ -56,10 +56,11 @@ class Records:
         self.halves = 150 * [random.Random()] + 150 * [random.Random()]
         self.own = [random.Random() for _ in range(300)]
         self.middle = {key: random.Random() if 20 < key < 280 else None for key in range(300)}
+        self.last = dict.fromkeys(range(300)) | {"rng": random.Random()}
 
     def __getitem__(self, index):
         draws = self.own[index].random() + self.halves[index].random()
-        draws += self.middle[150].random()
+        draws += self.middle[150].random() + self.last["rng"].random()
         return index, self.shared[index]["transform"]()[3] + draws
 
 
@@ -81,6 +82,25 @@ class Registered:
 def registered_parts():
     registry = []
     return ConcatDataset([Registered(registry) for _ in range(3)])
+
+
+class Pooled:
+    """A part whose new generator has a shorter path through the pool that all parts share."""
+
+    def __init__(self, pool, key):
+        self.pool, self.key, self.state = pool, key, {}
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        self.state["rng"] = self.pool.setdefault(self.key, random.Random())
+        return self.key, self.state["rng"].random()
+
+
+def pooled_parts():
+    pool = {}
+    return ConcatDataset([Pooled(pool, key) for key in range(6)])
 
 
 class LateSettings:
@@ -130,6 +150,7 @@ LOADERS = {
         "dataset": Subset(ConcatDataset([Draws(8), with_two_names(Draws(9))]), range(1, 17))
     },
     "registered parts": lambda: {"dataset": registered_parts(), "batch_size": 1},
+    "pooled parts": lambda: {"dataset": pooled_parts(), "batch_size": 1},
     "global": lambda: {"dataset": Items(from_a_global, 9)},
     "records": lambda: {"dataset": Records(), "sampler": range(0, 300, 30)},
     "weighted": lambda: {"sampler": WeightedRandomSampler([1] * 22, 30)},
@@ -347,12 +368,13 @@ class Paths(Items):
     def __init__(self):
         super().__init__(int, 1)
         self.paths = [f"{number:060}" for number in range(400_000)]
+        self.by_number = dict(enumerate(self.paths))
 
     def __getitem__(self, index):
         return read_counters("/proc/self/smaps_rollup")["Private_Dirty"] << 10
 
 
-def test_the_search_does_not_make_a_forked_worker_copy_a_large_list():
+def test_the_search_does_not_make_a_forked_worker_copy_a_large_list_or_dict():
     options = {"num_workers": 1, "multiprocessing_context": "fork"}
     [plain], [with_a_seed] = (make_loader(Paths(), None, seed=it, **options) for it in (None, 0))
     assert with_a_seed < plain + 16 * MiB
