@@ -12,7 +12,7 @@ from torch.autograd import profiler
 from torch.compiler import is_compiling
 from torch.utils.data import dataloader
 
-from shmloader._compat.lookup import IS_TESTED_TORCH, is_original
+from shmloader._compat.lookup import IS_TESTED_TORCH, is_original, need
 
 
 def can_replace_next(cls: Any) -> bool:
@@ -33,10 +33,11 @@ def quick_next(base: Any) -> Callable[[Any], Any]:
     torchs_next, torchs_label = base.__next__, profiler.record_function
     begin_label = torch._C._autograd._record_function_with_args_enter
     end_label = torch._C._autograd._record_function_with_args_exit
+    uncompiled_next = need("torch", "_disable_dynamo")(lambda self: base.__next__(self))
 
     def __next__(self: Any) -> Any:
         if is_compiling():  # It would trace the whole driver, and warn of each call that it cannot.
-            return torch.compiler.disable(base.__next__)(self)
+            return uncompiled_next(self)
         if (
             profiler._is_profiler_enabled  # Some of its back ends do more with a label.
             or base.__next__ is not torchs_next

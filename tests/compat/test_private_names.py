@@ -204,12 +204,13 @@ class LongerThanItSays(torch.utils.data.IterableDataset):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_the_warning_of_a_wrong_length_names_the_loop(workers):
-    loader = shmloader.make_loader(LongerThanItSays(), num_workers=workers)
-    assert len(loader) == 1
+def test_the_warning_of_a_wrong_length_names_the_file_that_stocks_does(workers):
     with pytest.warns(UserWarning, match="was reported to be 1") as caught:
-        list(iter(loader))
-    assert [it.filename for it in caught if "was reported" in str(it.message)] == [__file__]
+        for make in (DataLoader, shmloader.make_loader):
+            assert len(loader := make(LongerThanItSays(), num_workers=workers)) == 1
+            list(iter(loader))
+    stocks, ours = (it.filename for it in caught if "was reported" in str(it.message))
+    assert ours == stocks
 
 
 def test_a_length_that_is_asked_between_epochs_is_checked():
