@@ -107,15 +107,20 @@ class Parts:
         if isinstance(part, (list, tuple, dict)):
             return generators_of(part, None)
         found = self._search(part, has_been_called)
-        if has_been_called and not found.keys() <= self._met.keys():
-            self._known.clear()  # The call may also have put its new generator in a shared object.
+        new = {key for key in found if key not in self._met} if has_been_called else set()
+        if new and not new <= set(map(id, own_and_inherited(part).values())):
+            # The call may have put its generator in a shared object too, under a shorter path.
+            self._known.clear()
             found = self._search(part, has_been_called)
         self._met |= found
         return dict(found.values())
 
     def _search(self, part: Any, has_been_called: bool) -> dict[int, tuple[str, Any]]:
-        """By id, each generator with one path."""
-        paths: dict[int, tuple[str, Any]] = {}
+        """By id, each generator with its shortest path.
+
+        A longer one may lead through a shared object that differs between workers.
+        """
+        ways: list[tuple[str, str, Any]] = []
         for name, value in (own_and_inherited(part) | {"__class__": type(part)}).items():
             if type(value) is MethodType and value.__self__ is part:
                 value = value.__func__  # Or the search would go through the whole part again.
@@ -125,9 +130,9 @@ class Parts:
             if not is_final:
                 found = generators_of(value, None)
                 self._known[id(value)] = value, found, has_been_called
-            for path, generator in found.items():
-                paths.setdefault(id(generator), (f"{name}/{path}", generator))
-        return paths
+            ways += [(name, path, generator) for path, generator in found.items()]
+        ways.sort(key=lambda way: len(way[1]), reverse=True)
+        return {id(it): (f"{name}/{path}", it) for name, path, it in ways}
 
 
 class HeldGenerators:

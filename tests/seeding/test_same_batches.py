@@ -65,17 +65,18 @@ class Records:
 
 
 class Registered:
-    """A part that makes its generator on first use, and leads to all the other parts."""
+    """A part that makes its generator on first use, and then joins a list that all parts share."""
 
     def __init__(self, registry):
         self.registry, self.rng = registry, None
-        registry.append(self)
 
     def __len__(self):
         return 3
 
     def __getitem__(self, index):
-        self.rng = self.rng or np.random.default_rng()
+        if self.rng is None:
+            self.rng = np.random.default_rng()
+            self.registry.append(self)
         return index, self.rng.random()
 
 
