@@ -126,7 +126,7 @@ bench: $(VENV)/.package
 	$(VENV)/bin/python -m benchmarks.jobs --rounds 3 --out benchmarks/results/jobs.json
 	$(VENV)/bin/python -m benchmarks.dealing --out benchmarks/results/dealing.json
 	$(VENV)/bin/python -m benchmarks.seeds --out benchmarks/results/seeds.json
-	$(VENV)/bin/python -m benchmarks.compare --rounds 3 --out benchmarks/results/compare.json
+	$(VENV)/bin/python -m benchmarks.compare --rounds 7 --out benchmarks/results/compare.json
 	$(VENV)/bin/python -m benchmarks.scaling --rounds 3 --out benchmarks/results/scaling.json
 	$(VENV)/bin/python -m benchmarks.recovery --rounds 5 --out benchmarks/results/recovery.json
 	$(VENV)/bin/python -m benchmarks.shared_list --out benchmarks/results/shared_list.json

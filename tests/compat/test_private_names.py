@@ -207,7 +207,8 @@ class LongerThanItSays(torch.utils.data.IterableDataset):
 def test_the_warning_of_a_wrong_length_names_the_file_that_stocks_does(workers):
     with pytest.warns(UserWarning, match="was reported to be 1") as caught:
         for make in (DataLoader, shmloader.make_loader):
-            assert len(loader := make(LongerThanItSays(), num_workers=workers)) == 1
+            loader = make(LongerThanItSays(), num_workers=workers)
+            assert len(loader) == 1
             list(iter(loader))
     stocks, ours = (it.filename for it in caught if "was reported" in str(it.message))
     assert ours == stocks
