@@ -50,6 +50,8 @@ LARGEST_SAMPLE = 256 * KiB
 
 
 class Samples:
+    setup_seconds = 0.01  # So that kills also land in the sample that makes a generator.
+
     def __init__(self, length: int, size: int, seconds: float = 0.0001) -> None:
         # Without a sleep, a worker is hardly ever killed at a sample.
         self.length, self.size, self.seconds = length, size, seconds
@@ -58,7 +60,9 @@ class Samples:
 
     def sample(self, index: int) -> Any:
         time.sleep(self.seconds)
-        self.lazy = self.lazy or torch.Generator().manual_seed(4)
+        if self.lazy is None:
+            self.lazy = torch.Generator().manual_seed(4)
+            time.sleep(self.setup_seconds)
         own = sum(it.random() for it in self.own) + torch.rand(1, generator=self.lazy)
         return index, random.gauss(0, 1), np.random.rand(), torch.rand(self.size // 4), own
 

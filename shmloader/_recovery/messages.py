@@ -61,5 +61,5 @@ class Resumption:
     states_after_replay: States = field(default_factory=dict)
     bad: BadIndices = field(default_factory=BadIndices)
     spares: Spares = field(default_factory=Spares)
-    # The tasks in which a call of `__getitems__` has killed a worker.
+    # Tasks whose `__getitems__` has killed a worker. This one tries their samples alone, and exits.
     suspects: set[int] = field(default_factory=set)

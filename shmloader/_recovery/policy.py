@@ -69,9 +69,10 @@ class Recovery:
         self._journals: list[Journal] = []
         self._lock = threading.RLock()  # For the journals and `is_owed`: see `unwrap`.
         self._held: list[Task] | None = None  # If a list, it takes the tasks in place of a worker.
-        self._restarts = 0  # In this epoch, as are the next three.
+        self._restarts = 0  # In this epoch, as are the next four.
         self._deaths: Counter[Any] = Counter()  # By sample.
-        self._suspects: set[int] = set()  # Tasks that have killed a worker at no known sample.
+        self._killers: set[int] = set()  # Tasks that have killed a worker at no known sample.
+        self._suspects: set[int] = set()  # Those whose samples are still to be tried alone.
         self._spares = Spares()
 
     def add_worker(self, call: Any) -> WorkerRecovery:
@@ -88,6 +89,7 @@ class Recovery:
         """Call this once the iterator has put its first tasks. A seed may have fixed `spares`."""
         self._bad.begin_epoch()
         self._deaths.clear()
+        self._killers.clear()
         self._suspects.clear()
         held, self._held = self._held, None
         if held is None:
@@ -185,6 +187,11 @@ class Recovery:
             process.handle.is_vacant = True
             return  # It is replaced when it gets a task.
         death = self._pool.describe_death(process, self._spares.indices)
+        if death.activity.task_id in self._suspects and not death.activity.place:
+            # It has tried each sample of that task alone, and has then exited, as it should.
+            self._suspects.remove(death.activity.task_id)
+            self._replace(death)
+            return
         # With no pid, Ctrl-C broke into its start.
         if process.pid is not None and (refusal := self._judge(death)):
             self._pool.fail(death.error(refusal))
@@ -192,14 +199,10 @@ class Recovery:
         self._successors.stopwatch.note_death(
             process.handle.endpoint, death.activity.indices, self._options.sample_timeout
         )
-        try:
-            self._replace(worker)
-        except Exception as error:
-            self._pool.fail(death.error(f"Its successor could not be started: {error!r}."))
-            return
-        for counters in self._counters:
-            counters.restarts += 1
-        self._log.restart(death.details)
+        if self._replace(death):
+            for counters in self._counters:
+                counters.restarts += 1
+            self._log.restart(death.details)
 
     def _take_back_from_board(self, worker: int) -> None:
         """Its successor will load each task whole in which a dead worker had a part."""
@@ -209,7 +212,16 @@ class Recovery:
                 if task.is_on_board and task.id in ids:
                     task.is_on_board, task.given_to = False, worker
 
-    def _replace(self, worker: int) -> None:
+    def _replace(self, death: Death) -> bool:
+        """Returns False if it has failed the pool instead."""
+        try:
+            self._start_successor(death.worker)
+        except Exception as error:
+            self._pool.fail(death.error(f"Its successor could not be started: {error!r}."))
+            return False
+        return True
+
+    def _start_successor(self, worker: int) -> None:
         with self._lock:
             owed = self._owed_by(worker)
             resumption = self._journals[worker].resumption(owed)
@@ -227,7 +239,8 @@ class Recovery:
         samples = self._samples_of(death)
         self._deaths.update(samples)
         if len(samples) > 1 and (task_id := death.activity.task_id) is not None:
-            is_new = task_id not in self._suspects
+            is_new = task_id not in self._killers
+            self._killers.add(task_id)
             self._suspects.add(task_id)
             if is_new and skips and not may_restart:
                 return ""  # The successor will find the sample.

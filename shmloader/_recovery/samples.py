@@ -1,6 +1,7 @@
 """Loads a task's samples in a worker that can be replaced, and puts good ones in place of bad."""
 
-from typing import Any
+import contextlib
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -77,10 +78,7 @@ class ForgivingLoader(SampleLoader):
         if self.ready is None:
             self.meter.begin()
         if self.is_suspect:
-            for position in range(len(wanted)):
-                if not self._is_bad(position):
-                    self._find_culprits(dataset, [position])
-            self._rewind()
+            self._try_each_and_exit(dataset, len(wanted))
         if self._many_at_once:
             samples = self._load_at_once(dataset, indices, len(wanted))
         else:
@@ -89,6 +87,18 @@ class ForgivingLoader(SampleLoader):
         self.meter.end()
         self.ready = None
         return samples if self._batched else samples[0]
+
+    def _try_each_and_exit(self, dataset: Any, count: int) -> NoReturn:
+        """If a sample kills this worker, the trainer learns which.
+
+        These calls may change anything in the dataset, so the next successor loads the batch.
+        """
+        for position in range(count):
+            if not self._is_bad(position):
+                with contextlib.suppress(Exception):
+                    self._call(dataset, [position])
+        self._endpoint.end_sample()
+        raise SystemExit
 
     def _load_each(self, dataset: Any, count: int) -> list[Any]:
         """A failed try must leave no trace in the draws.
@@ -187,7 +197,7 @@ class ForgivingLoader(SampleLoader):
             except StopIteration:
                 raise
             except Exception:
-                if not self._skips or passing >= _MOST_PASSING_ERRORS:
+                if passing >= _MOST_PASSING_ERRORS:
                     raise
                 self._split(dataset, list(dict.fromkeys(self._chosen)))
             passing += self._failures == failures
@@ -219,7 +229,7 @@ class ForgivingLoader(SampleLoader):
             self._call(dataset, positions)
         except Exception as error:
             error.__suppress_context__ |= error.__cause__ is None  # That is a larger call's error.
-            if self._skips and not isinstance(error, StopIteration):
+            if not isinstance(error, StopIteration):
                 self._split(dataset, positions)
 
     def _note_failure(self, position: int) -> None:

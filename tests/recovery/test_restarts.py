@@ -178,6 +178,46 @@ def test_a_death_inside_getitems(tmp_path):
     assert stats(loader).restarts == 1
 
 
+class ChangedByEachCall(RandomAtOnce):
+    """No rewinding brings either attribute back to what it was before a worker's first batch."""
+
+    rng, calls = None, 0
+
+    def __getitems__(self, indices):
+        self.rng, self.calls = self.rng or random.Random(4), self.calls + 1
+        return [(sample, self.rng.random(), self.calls) for sample in super().__getitems__(indices)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_restarts": 1},
+        {"max_restarts": 1, "persistent_workers": True},
+        {"max_restarts": 1, "multiprocessing_context": "forkserver"},
+        {"max_bad_samples": 1},
+    ],
+    ids=str,
+)
+def test_trying_each_sample_alone_leaves_no_trace(options, tmp_path):
+    got, loader = epochs(ChangedByEachCall(Faults(tmp_path, {4: ["kill"]})), **options)
+    persistent = "persistent_workers" in options
+    assert_same(got, undisturbed(ChangedByEachCall, tmp_path, persistent_workers=persistent))
+    assert (stats(loader).restarts, stats(loader).bad_samples) == (1, ())
+
+
+@pytest.mark.parametrize(("options", "calls"), [({"max_restarts": 2}, 3), ({}, 2)], ids=str)
+def test_a_batch_that_kills_only_as_a_whole_ends_the_epoch(options, calls, tmp_path):
+    faults = Faults(tmp_path, {"whole": ["kill"] * 9})
+
+    class KillsAsAWhole(Items):
+        def __getitems__(self, indices):
+            return faults.at("whole") if len(indices) > 1 else indices
+
+    with pytest.raises(WorkerDiedError, match=r"sample indices \[0, 1\]"):
+        list(make_loader(KillsAsAWhole(int, 2), 2, num_workers=1, max_bad_samples=1, **options))
+    assert faults.loads("whole") == calls
+
+
 @pytest.mark.parametrize("make", [Random, Stream])
 @pytest.mark.parametrize("stop_after", [None, 2])
 def test_a_persistent_worker_that_is_killed_between_epochs(make, stop_after, tmp_path):
