@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy import ndarray
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage  # By name, as each batch and each task looks them up.
 
 from shmloader import _core
 from shmloader._codec.tensor_parts import with_grad

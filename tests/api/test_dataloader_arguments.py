@@ -256,6 +256,32 @@ def test_each_kind_of_profiler_sees_each_next(labels, tmp_path):
         assert labels(batches, tmp_path / f"{transport}.json") == 6
 
 
+class LongerThanItSays(data.IterableDataset):
+    def __len__(self):
+        return 1
+
+    def __iter__(self):
+        return iter(range(2))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_warning_of_a_wrong_length_names_the_file_that_stocks_does(workers):
+    with pytest.warns(UserWarning, match="was reported to be 1") as caught:
+        for make in (data.DataLoader, make_loader):
+            loader = make(LongerThanItSays(), num_workers=workers)
+            assert len(loader) == 1
+            list(iter(loader))
+    stocks, ours = (it.filename for it in caught if "was reported" in str(it.message))
+    assert ours == stocks
+
+
+def test_a_length_that_is_asked_between_epochs_is_checked():
+    loader = make_loader(LongerThanItSays(), num_workers=1, persistent_workers=True)
+    assert len(list(iter(loader))) == 2 * len(loader)
+    with pytest.warns(UserWarning, match="was reported to be 1"):
+        list(iter(loader))
+
+
 def iterate_in_compiled_code():
     @torch.compile(backend="eager")
     def step(batches):
@@ -270,6 +296,9 @@ def iterate_in_compiled_code():
         batches = iter(loader := make_loader(torch.arange(4.0), 2, num_workers=workers))
         assert [step(batches).tolist(), step(batches).tolist()] == [[0, 2], [4, 6]]
         assert torch.cat(epoch(loader)).tolist() == [0, 2, 4, 6]
+        # A stream that has given its length keeps torch's own `__next__`.
+        assert len(stream := make_loader(LongerThanItSays(), num_workers=workers)) == 1
+        assert step(iter(stream)).tolist() == [0]
 
 
 def test_compiled_code_may_iterate_with_no_warning():

@@ -195,32 +195,6 @@ def test_a_tool_that_replaces_record_function_gets_each_label(monkeypatch, worke
     assert labels == [later._profile_name] * 6
 
 
-class LongerThanItSays(torch.utils.data.IterableDataset):
-    def __len__(self):
-        return 1
-
-    def __iter__(self):
-        return iter(range(2))
-
-
-@pytest.mark.parametrize("workers", [0, 1])
-def test_the_warning_of_a_wrong_length_names_the_file_that_stocks_does(workers):
-    with pytest.warns(UserWarning, match="was reported to be 1") as caught:
-        for make in (DataLoader, shmloader.make_loader):
-            loader = make(LongerThanItSays(), num_workers=workers)
-            assert len(loader) == 1
-            list(iter(loader))
-    stocks, ours = (it.filename for it in caught if "was reported" in str(it.message))
-    assert ours == stocks
-
-
-def test_a_length_that_is_asked_between_epochs_is_checked():
-    loader = shmloader.make_loader(LongerThanItSays(), num_workers=1, persistent_workers=True)
-    assert len(list(iter(loader))) == 2 * len(loader)
-    with pytest.warns(UserWarning, match="was reported to be 1"):
-        list(iter(loader))
-
-
 class ByName(shmloader.RingContext):
     """As a torch that passes the worker loop's arguments by name."""
 

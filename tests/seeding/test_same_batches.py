@@ -80,9 +80,11 @@ class Registered:
         return index, self.rng.random()
 
 
-def registered_parts():
+def registered_parts(at_once):
     registry = []
-    return ConcatDataset([Registered(registry) for _ in range(3)])
+    parts = [Registered(registry) for _ in range(3)]
+    registry += parts * at_once
+    return ConcatDataset(parts)
 
 
 class Pooled:
@@ -150,7 +152,8 @@ LOADERS = {
     "parts": lambda: {
         "dataset": Subset(ConcatDataset([Draws(8), with_two_names(Draws(9))]), range(1, 17))
     },
-    "registered parts": lambda: {"dataset": registered_parts(), "batch_size": 1},
+    "parts that register": lambda: {"dataset": registered_parts(at_once=False), "batch_size": 1},
+    "registered parts": lambda: {"dataset": registered_parts(at_once=True), "batch_size": 1},
     "pooled parts": lambda: {"dataset": pooled_parts(), "batch_size": 1},
     "global": lambda: {"dataset": Items(from_a_global, 9)},
     "records": lambda: {"dataset": Records(), "sampler": range(0, 300, 30)},
