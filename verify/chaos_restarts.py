@@ -57,6 +57,7 @@ class Samples:
         self.length, self.size, self.seconds = length, size, seconds
         self.own: Any = [random.Random(1), np.random.default_rng(2), np.random.RandomState(3)]
         self.lazy: torch.Generator | None = None
+        self.rare: dict[int, random.Random] = {}  # These are made all through an epoch.
 
     def sample(self, index: int) -> Any:
         time.sleep(self.seconds)
@@ -64,6 +65,8 @@ class Samples:
             self.lazy = torch.Generator().manual_seed(4)
             time.sleep(self.setup_seconds)
         own = sum(it.random() for it in self.own) + torch.rand(1, generator=self.lazy)
+        if random.random() < 0.05:
+            own += self.rare.setdefault(index % 5, random.Random(index)).random()
         return index, random.gauss(0, 1), np.random.rand(), torch.rand(self.size // 4), own
 
 

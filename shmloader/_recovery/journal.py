@@ -1,12 +1,27 @@
-"""How far one worker has come, as its successor needs to know. The task table has the rest."""
+"""How far one worker has come, as its successor needs to know. The task table has the rest.
 
-from typing import Any
+A dataset may make or seed a generator on first use, which would undo a restored state. So a
+successor *rehearses*: it loads each task again in which a generator first moved, and drops the
+batch. It gets the latest states only after that.
+"""
+
+import itertools
+from typing import Any, NamedTuple
 
 from shmloader._compat.messages import MessageShape
 from shmloader._pool.task import Task
 from shmloader._recovery.messages import Report, Resumption
 from shmloader._recovery.random_states import States
 from shmloader._recovery.stream_state import SavedStream
+from shmloader._worker.sharing import SET_UP_TASK
+
+_rehearsal_ids = itertools.count(SET_UP_TASK - 1, -1)  # No other task has one of these.
+
+
+class Rehearsal(NamedTuple):
+    id: int
+    indices: Any
+    states: States  # Before the task, as its draws may decide which generator it uses.
 
 
 class Journal:
@@ -21,6 +36,8 @@ class Journal:
         self._stream_at_end: SavedStream | None = None
         self._answered: list[tuple[Any, int]] = []  # Messages, each with its number of repeats.
         self._fingerprint = 0
+        self.rehearsals: list[Rehearsal] = []
+        self._rehearsed_paths: set[str] = set()
 
     def note_answer(self, task: Task) -> None:
         if not self._is_stream:
@@ -34,6 +51,14 @@ class Journal:
         else:
             self._answered.append((task.message, 1))
 
+    def note_first_uses(self, task: Task, moved: States) -> None:
+        """Call this before `note_report`."""
+        if self._is_stream or task.id is None or self._rehearsed_paths.issuperset(moved):
+            return
+        before = {path: self._states[path] for path in moved if path in self._states}
+        self.rehearsals.append(Rehearsal(next(_rehearsal_ids), task.message[1], before))
+        self._rehearsed_paths.update(moved)
+
     def note_report(self, report: Report, is_start: bool) -> None:
         self._states, self._fingerprint = self._states | report.states, report.fingerprint
         if is_start:
@@ -42,8 +67,11 @@ class Journal:
             self._stream_at_end = report.stream
 
     def resumption(self, owed: list[Task]) -> Resumption:
-        """For a successor, which will get the tasks that are `owed`."""
+        """For a successor, which will get the rehearsals, and then the tasks that are `owed`."""
         self.generation += 1
+        if self.rehearsals:
+            starts = {it.id: it.states for it in self.rehearsals}
+            return Resumption(self.generation, rehearsals=starts, states_after_replay=self._states)
         if not self._is_stream or self.stream_has_ended:
             return Resumption(self.generation, self._states, self._stream_at_end)
         is_abandoned = any(task.id is None for task in owed)
@@ -53,5 +81,5 @@ class Journal:
             self._stream_at_start,
             self._answered.copy(),
             None if is_abandoned else self._fingerprint,
-            self._states if is_abandoned else {},
+            states_after_replay=self._states if is_abandoned else {},
         )

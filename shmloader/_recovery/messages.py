@@ -58,7 +58,9 @@ class Resumption:
     # fingerprint of those answers.
     replay: list[tuple[Any, int]] = field(default_factory=list)
     fingerprint: int | None = 0  # None if that epoch has been abandoned.
-    states_after_replay: States = field(default_factory=dict)
+    # For a map-style dataset: by id, the tasks to rehearse, each with the states at its start.
+    rehearsals: dict[int, States] = field(default_factory=dict)
+    states_after_replay: States = field(default_factory=dict)  # Or after the rehearsals.
     bad: BadIndices = field(default_factory=BadIndices)
     spares: Spares = field(default_factory=Spares)
     # Tasks whose `__getitems__` has killed a worker. This one tries their samples alone, and exits.

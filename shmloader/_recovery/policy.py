@@ -69,6 +69,9 @@ class Recovery:
         self._journals: list[Journal] = []
         self._lock = threading.RLock()  # For the journals and `is_owed`: see `unwrap`.
         self._held: list[Task] | None = None  # If a list, it takes the tasks in place of a worker.
+        # By worker, the account of a death that is forgiven, until a successor has started. Ctrl-C
+        # may break into that start. The account is empty for an exit that we had asked for.
+        self._forgiven: dict[int, str] = {}
         self._restarts = 0  # In this epoch, as are the next four.
         self._deaths: Counter[Any] = Counter()  # By sample.
         self._killers: set[int] = set()  # Tasks that have killed a worker at no known sample.
@@ -162,9 +165,10 @@ class Recovery:
             task.is_owed = False
             journal.note_answer(task)
         if report:
-            journal.note_report(report, is_start=task_id is None)
             for task in answered[-1:]:
                 task.findings = report.findings
+                journal.note_first_uses(task, report.states)
+            journal.note_report(report, is_start=task_id is None)
 
     def _note_end_of_stream(self, worker: int) -> None:
         self._journals[worker].stream_has_ended = True
@@ -187,22 +191,34 @@ class Recovery:
             process.handle.is_vacant = True
             return  # It is replaced when it gets a task.
         death = self._pool.describe_death(process, self._spares.indices)
-        if death.activity.task_id in self._suspects and not death.activity.place:
-            # It has tried each sample of that task alone, and has then exited, as it should.
-            self._suspects.remove(death.activity.task_id)
-            self._replace(death)
-            return
-        # With no pid, Ctrl-C broke into its start.
-        if process.pid is not None and (refusal := self._judge(death)):
+        if worker not in self._forgiven and (refusal := self._forgive(death, process)):
             self._pool.fail(death.error(refusal))
             return
-        self._successors.stopwatch.note_death(
-            process.handle.endpoint, death.activity.indices, self._options.sample_timeout
-        )
-        if self._replace(death):
+        try:
+            self._replace(worker)
+        except Exception as error:
+            self._pool.fail(death.error(f"Its successor could not be started: {error!r}."))
+            return
+        if account := self._forgiven.pop(worker):
             for counters in self._counters:
                 counters.restarts += 1
-            self._log.restart(death.details)
+            self._log.restart(account)
+
+    def _forgive(self, death: Death, process: RingProcess) -> str:
+        """Returns why that cannot be done, or ""."""
+        activity = death.activity
+        if activity.task_id in self._suspects and not activity.place:
+            # It has tried each sample of that task alone, and has then exited, as it should.
+            self._forgiven[death.worker] = ""
+            self._suspects.remove(activity.task_id)
+        elif refusal := self._judge(death):
+            return refusal
+        else:
+            self._forgiven[death.worker] = death.details
+            self._successors.stopwatch.note_death(
+                process.handle.endpoint, activity.indices, self._options.sample_timeout
+            )
+        return ""
 
     def _take_back_from_board(self, worker: int) -> None:
         """Its successor will load each task whole in which a dead worker had a part."""
@@ -212,22 +228,15 @@ class Recovery:
                 if task.is_on_board and task.id in ids:
                     task.is_on_board, task.given_to = False, worker
 
-    def _replace(self, death: Death) -> bool:
-        """Returns False if it has failed the pool instead."""
-        try:
-            self._start_successor(death.worker)
-        except Exception as error:
-            self._pool.fail(death.error(f"Its successor could not be started: {error!r}."))
-            return False
-        return True
-
-    def _start_successor(self, worker: int) -> None:
+    def _replace(self, worker: int) -> None:
         with self._lock:
             owed = self._owed_by(worker)
             resumption = self._journals[worker].resumption(owed)
         resumption.bad, resumption.spares = BadIndices(self._bad.fatal), self._spares
         resumption.suspects = set(self._suspects)
         process = self._successors.make(worker, resumption)
+        for rehearsal in self._journals[worker].rehearsals:
+            send_task(process.handle.endpoint, (rehearsal.id, rehearsal.indices))
         for task in owed:
             send_task(process.handle.endpoint, task.to_send())
         self._successors.start(process)

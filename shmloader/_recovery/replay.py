@@ -66,7 +66,7 @@ class Replay:
         self._fingerprint = 0  # Of this epoch's batches, if they are a stream.
         # The tasks that a predecessor has answered. We load them again, and send nothing.
         self._answered: Iterator[Any] | None = None
-        self._is_replaying = False
+        self._is_replaying = self._is_rehearsing = False
         self._notices = collections.deque([resumption.bad, resumption.spares])
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
@@ -85,9 +85,22 @@ class Replay:
                 self._samples.spares, self._samples.fatal = task.indices, set()
             elif isinstance(task, BadIndices):
                 self._samples.fatal.update(task.keys)
-            else:
-                self._samples.is_suspect = MessageShape.task_id(task) in self._resumption.suspects
+            elif self._begin(MessageShape.task_id(task)):
                 return task
+
+    def _begin(self, task_id: int | None) -> bool:
+        """Returns False for a task that the worker loop is not to see."""
+        resumption, samples = self._resumption, self._samples
+        if task_id is not None and task_id in resumption.rehearsals:
+            if samples.dataset is None:
+                return False  # worker_init_fn has raised, and its error must go to a real task.
+            self._is_rehearsing = True
+            samples.resume(resumption.rehearsals.pop(task_id))
+        elif self._is_rehearsing:
+            self._is_rehearsing = False
+            samples.resume(resumption.states_after_replay)
+        samples.is_suspect = task_id in resumption.suspects
+        return True
 
     def _resume(self) -> Iterator[Any]:
         """The worker loop has seeded the generators and called worker_init_fn by now."""
@@ -129,9 +142,9 @@ class Replay:
             self._resumption.suspects.clear()  # Task ids begin again with each epoch.
         elif self._is_stream and not isinstance(data, ExceptionWrapper):
             self._fingerprint = fingerprint(data, self._fingerprint)
-        states = samples.end_task()
+        states = samples.end_task(is_start=type(label) is not int)
         findings, samples.findings = samples.findings, []
-        if self._is_replaying:
+        if self._is_replaying or self._is_rehearsing:
             return
         unfilled = isinstance(data, ExceptionWrapper) and data.exc_type is NoStandIn
         found = pickle.dumps(Findings(findings, unfilled)) if findings else None

@@ -54,19 +54,12 @@ class ForgivingLoader(SampleLoader):
         if not self._is_seeded:
             self._random.resume(states)
 
-    def end_task(self) -> States:
-        return {} if self._is_seeded else self._random.changes()
-
-    def must_load_again(self) -> bool:
-        if self._is_first_task:
+    def end_task(self, is_start: bool) -> States:
+        """`is_start` is True for the start of an epoch, which loads nothing."""
+        if self._is_first_task and not is_start:
             self._is_first_task = False
             self._random.note_first_task()
-        if is_due := self._random.may_have_been_seeded_again():
-            self._rewind()
-        return is_due or super().must_load_again()
-
-    def _rewind(self) -> None:
-        self._random.rewind()
+        return {} if self._is_seeded else self._random.changes()
 
     def load(self, dataset: Any, indices: Any) -> Any:
         if not self._skips and not self.is_suspect:
@@ -121,7 +114,7 @@ class ForgivingLoader(SampleLoader):
                 restore_states(before)
             else:
                 samples, saves = [], True
-                self._rewind()
+                self._random.rewind()
         self._note_findings()
         return samples
 
@@ -201,7 +194,7 @@ class ForgivingLoader(SampleLoader):
                     raise
                 self._split(dataset, list(dict.fromkeys(self._chosen)))
             passing += self._failures == failures
-            self._rewind()
+            self._random.rewind()
 
     def _call(self, dataset: Any, positions: list[int], indices: Any = None) -> Any:
         if len(set(positions)) == 1:

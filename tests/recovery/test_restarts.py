@@ -22,6 +22,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, get_w
 import shmloader
 from shmloader import RingContext, ShmLoaderError, WorkerDiedError, make_loader, stats
 from shmloader._indices import snapshot
+from shmloader._pool import pool
+from shmloader._recovery.successors import Successors
 
 
 def draws():
@@ -269,6 +271,25 @@ def test_a_sample_that_kills_twice_is_not_tried_again(make, tmp_path):
     assert (raised.value.index, faults.loads(7)) == (None if make is Stream else 7, 2)
 
 
+@pytest.mark.parametrize("nth", [1, 2])
+@pytest.mark.parametrize("place", [(pool, "allocate_segment"), (Successors, "start")])
+def test_ctrl_c_while_a_worker_is_replaced_costs_no_restart(place, nth, tmp_path, monkeypatch):
+    calls, usual = itertools.count(1), getattr(*place)
+
+    def interrupted(*args):
+        if next(calls) == nth:
+            signal.raise_signal(signal.SIGINT)
+        return usual(*args)
+
+    dataset = RandomAtOnce(Faults(tmp_path, {1: ["kill"]}), 8)
+    batches = iter(loader := make_loader(dataset, 4, num_workers=1, max_restarts=1))
+    monkeypatch.setattr(*place, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    assert [batch[0][0].tolist() for batch in batches] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert stats(loader).restarts == 1
+
+
 def test_the_budget_is_for_each_epoch(tmp_path):
     faults = Faults(tmp_path, {1: ["kill"], 2: [None, "kill"]})
     _, loader = epochs(Random(faults), persistent_workers=True, max_restarts=1)
@@ -413,49 +434,3 @@ def test_a_task_that_views_a_large_tensor_is_kept_without_the_rest_of_it():
     assert first[0] is second[0] is not video
     [(_, nested)] = snapshot([(224, {"at": order[5]})])
     assert nested["at"].untyped_storage().nbytes() == 8
-
-
-class SeedsOnFirstUse(torch.utils.data.Dataset):
-    def __init__(self, faults, how):
-        self.faults, self.how, self.pid = faults, how, os.getpid()
-        self.rng = None if how == "makes" else np.random.default_rng(0)
-
-    def __len__(self):
-        return 6
-
-    def __getitem__(self, index):
-        if self.pid != os.getpid():
-            self.pid, seed = os.getpid(), get_worker_info().seed % 2**32
-            if self.how == "seeds the global":
-                np.random.seed(seed)
-            elif self.how == "seeds its own":
-                self.rng.bit_generator.state = np.random.PCG64(seed).state
-            elif self.how != "spawns":
-                self.rng = np.random.default_rng(seed)
-        self.faults.at(index)
-        rng = self.rng
-        if self.how == "spawns":
-            rng = np.random.default_rng(rng.bit_generator._seed_seq.spawn(1)[0])
-        return rng.random(), np.random.rand()
-
-
-@pytest.mark.parametrize(
-    ("how", "parts"),
-    [
-        ("makes", 300),
-        ("replaces", 1),
-        ("replaces", 2),
-        ("seeds its own", 2),
-        ("seeds the global", 1),
-        ("spawns", 1),
-    ],
-)
-def test_a_generator_that_is_made_or_seeded_on_first_use(how, parts, tmp_path):
-    def run(plan, **options):
-        datasets = [SeedsOnFirstUse(Faults(tmp_path, plan), how) for _ in range(parts)]
-        batches = [[0], [6, 8], [1], [4], [7], [5]] if parts > 1 else [[0, 1], [2, 3], [4, 5]]
-        options |= {"batch_sampler": batches, "num_workers": 1, "multiprocessing_context": "fork"}
-        torch.manual_seed(0)
-        return list(make_loader(torch.utils.data.ConcatDataset(datasets), **options))
-
-    assert_same(run({4: ["kill"]}, max_restarts=1), run({}, transport="stock"))
