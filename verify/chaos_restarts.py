@@ -177,6 +177,8 @@ def one_seeded_round(rng: random.Random, counts: collections.Counter[str]) -> No
 
     def loader(seconds: float, **options: Any) -> Any:
         dataset = Indexed(length, size, seconds)
+        # A seed does not reach a generator that is made after an epoch's first sample.
+        dataset.rare = {number: random.Random(number) for number in range(5)}
         return shmloader.make_loader(dataset, batch_size, True, seed=seed, **options)
 
     faulthandler.dump_traceback_later(2 * HANG_SECONDS, exit=True)

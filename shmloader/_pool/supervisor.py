@@ -27,8 +27,11 @@ class Source(Protocol):
     def get(self, block: bool, timeout: float) -> Any: ...
 
 
-class _Echo:
-    """We put one on the result queue. When it comes back, no result is left in the pin thread."""
+class Echo:
+    """We put one on the result queue. When it comes back, no result is left in the pin thread.
+
+    A worker sends one for work that has no result, which starts the wait's clock again.
+    """
 
 
 class Supervisor:
@@ -82,7 +85,7 @@ class Supervisor:
         """The results that `next_result` can give without a wait."""
         with contextlib.suppress(queue.Empty):
             while not self._pool.is_shut_down:
-                if type((item := self._source.get(False, 0))[0]) is not _Echo:
+                if type((item := self._source.get(False, 0))[0]) is not Echo:
                     self._held.append(item)
         return list(self._held)
 
@@ -104,14 +107,16 @@ class Supervisor:
                 waited += min(woke - slept_from, seconds + worked + _OVERSLEEP_SECONDS)
                 seconds = self._watch_clock(waited)
                 if echo is None and not self._pool.has_work():
-                    self._put((echo := _Echo(), None))
+                    self._put((echo := Echo(), None))
                 continue
-            if type(item[0]) is not _Echo:
+            if type(item[0]) is not Echo:
                 return item
             if item[0] is echo:
                 if not self._pool.has_work():
                     return None
                 echo = None  # A worker has been replaced meanwhile.
+            else:
+                waited, woke = 0.0, perf_counter()
 
     def _run(self, check: Callable[[], None]) -> None:
         check()

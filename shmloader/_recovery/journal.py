@@ -6,7 +6,8 @@ batch. It gets the latest states only after that.
 """
 
 import itertools
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from shmloader._compat.messages import MessageShape
 from shmloader._pool.task import Task
@@ -18,10 +19,12 @@ from shmloader._worker.sharing import SET_UP_TASK
 _rehearsal_ids = itertools.count(SET_UP_TASK - 1, -1)  # No other task has one of these.
 
 
-class Rehearsal(NamedTuple):
-    id: int
+@dataclass
+class Rehearsal:
     indices: Any
     states: States  # Before the task, as its draws may decide which generator it uses.
+    paths: set[str]  # Of the generators that first moved in it.
+    deaths: int = 0
 
 
 class Journal:
@@ -36,7 +39,7 @@ class Journal:
         self._stream_at_end: SavedStream | None = None
         self._answered: list[tuple[Any, int]] = []  # Messages, each with its number of repeats.
         self._fingerprint = 0
-        self.rehearsals: list[Rehearsal] = []
+        self.rehearsals: dict[int, Rehearsal] = {}  # By task id, oldest first.
         self._rehearsed_paths: set[str] = set()
 
     def note_answer(self, task: Task) -> None:
@@ -56,8 +59,18 @@ class Journal:
         if self._is_stream or task.id is None or self._rehearsed_paths.issuperset(moved):
             return
         before = {path: self._states[path] for path in moved if path in self._states}
-        self.rehearsals.append(Rehearsal(next(_rehearsal_ids), task.message[1], before))
-        self._rehearsed_paths.update(moved)
+        new = moved.keys() - self._rehearsed_paths
+        self.rehearsals[next(_rehearsal_ids)] = Rehearsal(task.message[1], before, new)
+        self._rehearsed_paths |= new
+
+    def note_death(self, task_id: int | None) -> bool:
+        """Returns whether that task was a rehearsal. One that has killed twice is given up."""
+        if task_id is None or not (rehearsal := self.rehearsals.get(task_id)):
+            return False
+        rehearsal.deaths += 1
+        if rehearsal.deaths > 1:
+            self._rehearsed_paths -= self.rehearsals.pop(task_id).paths
+        return True
 
     def note_report(self, report: Report, is_start: bool) -> None:
         self._states, self._fingerprint = self._states | report.states, report.fingerprint
@@ -70,7 +83,7 @@ class Journal:
         """For a successor, which will get the rehearsals, and then the tasks that are `owed`."""
         self.generation += 1
         if self.rehearsals:
-            starts = {it.id: it.states for it in self.rehearsals}
+            starts = {task_id: it.states for task_id, it in self.rehearsals.items()}
             return Resumption(self.generation, rehearsals=starts, states_after_replay=self._states)
         if not self._is_stream or self.stream_has_ended:
             return Resumption(self.generation, self._states, self._stream_at_end)

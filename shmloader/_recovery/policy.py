@@ -15,6 +15,7 @@ from shmloader._options import Options
 from shmloader._pool.diagnostics import Death
 from shmloader._pool.pool import WorkerPool
 from shmloader._pool.sending import send
+from shmloader._pool.supervisor import Echo
 from shmloader._pool.task import Task
 from shmloader._recovery.bad_samples import BadSamples
 from shmloader._recovery.journal import Journal
@@ -69,9 +70,9 @@ class Recovery:
         self._journals: list[Journal] = []
         self._lock = threading.RLock()  # For the journals and `is_owed`: see `unwrap`.
         self._held: list[Task] | None = None  # If a list, it takes the tasks in place of a worker.
-        # By worker, the account of a death that is forgiven, until a successor has started. Ctrl-C
-        # may break into that start. The account is empty for an exit that we had asked for.
-        self._forgiven: dict[int, str] = {}
+        # By worker, a dead process and the account of its death, until a successor has started.
+        # Ctrl-C may break into that start. The account is empty for an exit that we had asked for.
+        self._forgiven: dict[int, tuple[RingProcess, str]] = {}
         self._restarts = 0  # In this epoch, as are the next four.
         self._deaths: Counter[Any] = Counter()  # By sample.
         self._killers: set[int] = set()  # Tasks that have killed a worker at no known sample.
@@ -135,6 +136,8 @@ class Recovery:
         if isinstance(label, ShmLoaderError):
             self._pool.fail(label)
             return None
+        if type(label) is Echo:
+            return item
         data, worker, fields = answer
         report = Report(*fields) if fields else None
         with self._lock:
@@ -191,7 +194,10 @@ class Recovery:
             process.handle.is_vacant = True
             return  # It is replaced when it gets a task.
         death = self._pool.describe_death(process, self._spares.indices)
-        if worker not in self._forgiven and (refusal := self._forgive(death, process)):
+        is_judged = worker in self._forgiven and (
+            self._forgiven[worker][0] is process or process.pid is None
+        )
+        if not is_judged and (refusal := self._forgive(death, process)):
             self._pool.fail(death.error(refusal))
             return
         try:
@@ -199,7 +205,7 @@ class Recovery:
         except Exception as error:
             self._pool.fail(death.error(f"Its successor could not be started: {error!r}."))
             return
-        if account := self._forgiven.pop(worker):
+        if account := self._forgiven.pop(worker)[1]:
             for counters in self._counters:
                 counters.restarts += 1
             self._log.restart(account)
@@ -209,12 +215,12 @@ class Recovery:
         activity = death.activity
         if activity.task_id in self._suspects and not activity.place:
             # It has tried each sample of that task alone, and has then exited, as it should.
-            self._forgiven[death.worker] = ""
+            self._forgiven[death.worker] = process, ""
             self._suspects.remove(activity.task_id)
         elif refusal := self._judge(death):
             return refusal
         else:
-            self._forgiven[death.worker] = death.details
+            self._forgiven[death.worker] = process, death.details
             self._successors.stopwatch.note_death(
                 process.handle.endpoint, activity.indices, self._options.sample_timeout
             )
@@ -235,14 +241,17 @@ class Recovery:
         resumption.bad, resumption.spares = BadIndices(self._bad.fatal), self._spares
         resumption.suspects = set(self._suspects)
         process = self._successors.make(worker, resumption)
-        for rehearsal in self._journals[worker].rehearsals:
-            send_task(process.handle.endpoint, (rehearsal.id, rehearsal.indices))
+        for task_id, rehearsal in self._journals[worker].rehearsals.items():
+            send_task(process.handle.endpoint, (task_id, rehearsal.indices))
         for task in owed:
             send_task(process.handle.endpoint, task.to_send())
         self._successors.start(process)
 
     def _judge(self, death: Death) -> str:
         """Why the worker may not be replaced, or ""."""
+        with self._lock:
+            if self._journals[death.worker].note_death(death.activity.task_id):
+                return ""  # Those samples may be of another epoch, so no budget is for them.
         most, skips = self._options.max_restarts, self._options.max_bad_samples > 0
         may_restart = self._restarts < most
         samples = self._samples_of(death)

@@ -12,6 +12,7 @@ from typing import Any
 from shmloader import _core
 from shmloader._compat.messages import EndOfIterable, ExceptionWrapper, MessageShape
 from shmloader._errors import ShmLoaderError
+from shmloader._pool.supervisor import Echo
 from shmloader._recovery.fingerprint import fingerprint
 from shmloader._recovery.messages import BadIndices, Findings, Report, Resumption, Spares
 from shmloader._recovery.samples import ForgivingLoader, NoStandIn
@@ -95,7 +96,7 @@ class Replay:
             if samples.dataset is None:
                 return False  # worker_init_fn has raised, and its error must go to a real task.
             self._is_rehearsing = True
-            samples.resume(resumption.rehearsals.pop(task_id))
+            samples.begin_rehearsal(resumption.rehearsals.pop(task_id))
         elif self._is_rehearsing:
             self._is_rehearsing = False
             samples.resume(resumption.states_after_replay)
@@ -144,6 +145,8 @@ class Replay:
             self._fingerprint = fingerprint(data, self._fingerprint)
         states = samples.end_task(is_start=type(label) is not int)
         findings, samples.findings = samples.findings, []
+        if self._is_rehearsing:
+            self._results.put((Echo(), None))  # So that `timeout` is for one batch at a time.
         if self._is_replaying or self._is_rehearsing:
             return
         unfilled = isinstance(data, ExceptionWrapper) and data.exc_type is NoStandIn

@@ -54,6 +54,14 @@ class ForgivingLoader(SampleLoader):
         if not self._is_seeded:
             self._random.resume(states)
 
+    def begin_rehearsal(self, states: States) -> None:
+        self._random.set(states)
+
+    def must_load_again(self) -> bool:
+        if is_due := self._random.may_have_been_seeded_again():
+            self._random.rewind()
+        return is_due or super().must_load_again()
+
     def end_task(self, is_start: bool) -> States:
         """`is_start` is True for the start of an epoch, which loads nothing."""
         if self._is_first_task and not is_start:

@@ -1,7 +1,10 @@
 """A successor goes on with generators that the dataset makes or seeds on first use."""
 
+import dataclasses
+import multiprocessing
 import os
 import random
+import time
 
 import numpy as np
 import pytest
@@ -148,15 +151,14 @@ def test_a_death_in_a_rehearsal_and_one_in_a_later_epoch(tmp_path):
 
 def test_a_successors_first_batch_may_raise(tmp_path):
     def after_the_error(plan, **options):
-        batches = iter(
-            loader_of([Makes], Faults(tmp_path, plan), sampler=[0] * 4 + rest, **options)
-        )
+        order = [0, 0, 0, 0, 1, 2, 3, 4, 5, 5]
+        batches = iter(loader_of([Makes], Faults(tmp_path, plan), sampler=order, **options))
         next(batches)
         with pytest.raises(ValueError, match="a corrupt file"):
             next(batches)
         return list(batches)
 
-    rest, errors = [1, 2, 3, 4, 5, 5], {3: ["raise"] * 9}
+    errors = {3: ["raise"] * 9}
     expected = after_the_error(errors, transport="stock")
     assert after_the_error(errors | {1: ["kill"]}, max_restarts=1) == expected
 
@@ -169,8 +171,70 @@ def test_a_sample_that_has_gone_bad_since_does_not_end_the_epoch(at_once, tmp_pa
 
     faults = Faults(tmp_path, {1: [None] + ["kill"] * 9, 4: ["kill"] * 9})
     dataset = (Whole if at_once else Part)(faults, 0)
-    loader = make_loader(dataset, 2, num_workers=1, max_bad_samples=2)
+    loader = make_loader(dataset, 2, num_workers=1, max_bad_samples=1)
     assert [batch[0].tolist() for batch in loader] == [[0, 1], [2, 3], [5, 5]]
+    assert ([sample.index for sample in stats(loader).bad_samples], faults.loads(1)) == ([4], 3)
+
+
+class MakesAfterReading(Makes):
+    def __getitem__(self, index):
+        return self.faults.at(self.first + index), self.draw(index)
+
+
+class SeedsAfterReading(Seeds):
+    __getitem__ = MakesAfterReading.__getitem__
+
+
+@dataclasses.dataclass(slots=True)
+class Jitter:
+    rng: object = None
+
+
+class MakesOutOfSight(Part):
+    """The generator goes into a slot, where only a later search finds it."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.jitter = Jitter()
+
+    def draw(self, index):
+        time.sleep(0.01 * (index != 4))
+        if index in (4, 5):
+            self.jitter.rng = self.jitter.rng or random.Random(1)
+            return self.jitter.rng.random()
+        return 0
+
+
+@pytest.mark.parametrize("kind", [MakesAfterReading, SeedsAfterReading, MakesOutOfSight])
+def test_a_rehearsal_that_does_not_reach_its_generator(kind, tmp_path):
+    order = [0, 0, 0, 0, 4, 4, 4, 4, *[1] * 16, 2, 5, 5, 5, 5]
+    faults = Faults(tmp_path, {2: ["kill"], 0: [None] * 4 + ["raise"]})
+    expected = list(loader_of([kind], Faults(tmp_path), sampler=order, transport="stock"))
+    assert list(loader_of([kind], faults, sampler=order, max_restarts=1)) == expected
+
+
+def test_a_generator_that_only_a_rehearsal_has_moved_is_put_back(tmp_path):
+    epoch = multiprocessing.RawValue("i")
+
+    class Curriculum(Part):
+        def draw(self, index):
+            return random.random(), epoch.value and np.random.rand()
+
+    def run(plan, **options):
+        loader = loader_of([Curriculum], Faults(tmp_path, plan), persistent_workers=True, **options)
+        return [list(loader) for epoch.value in range(2)]
+
+    assert run({1: [None, "kill"]}, max_restarts=1) == run({}, transport="stock")
+
+
+def test_the_timeout_is_for_each_rehearsal(tmp_path):
+    class SlowAgain(Makes):
+        def draw(self, index):
+            time.sleep(0.5 * (index == 0 and self.faults.loads(47) > 0))
+            return super().draw(index)
+
+    faults = Faults(tmp_path, {47: ["kill"]})
+    assert len(list(loader_of([SlowAgain] * 8, faults, max_restarts=1, timeout=3))) == 12
 
 
 def test_an_error_of_worker_init_fn_in_a_successor_reaches_the_loop(tmp_path):
