@@ -2,12 +2,12 @@
 
 A dataset may make or seed a generator on first use, which would undo a restored state. So a
 successor *rehearses*: it loads each task again in which a generator first moved, and drops the
-batch. It gets the latest states only after that.
+batch. It does the same with the last task that moved any, as the part of the dataset that is being
+read may seed a generator that an earlier part has used. It gets the latest states only after that.
 """
 
 import itertools
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from shmloader._compat.messages import MessageShape
 from shmloader._pool.task import Task
@@ -19,12 +19,10 @@ from shmloader._worker.sharing import SET_UP_TASK
 _rehearsal_ids = itertools.count(SET_UP_TASK - 1, -1)  # No other task has one of these.
 
 
-@dataclass
-class Rehearsal:
+class Rehearsal(NamedTuple):
     indices: Any
     states: States  # Before the task, as its draws may decide which generator it uses.
-    paths: set[str]  # Of the generators that first moved in it.
-    deaths: int = 0
+    has_first_use: bool
 
 
 class Journal:
@@ -41,6 +39,7 @@ class Journal:
         self._fingerprint = 0
         self.rehearsals: dict[int, Rehearsal] = {}  # By task id, oldest first.
         self._rehearsed_paths: set[str] = set()
+        self._deaths_in_rehearsal = 0  # Since the last report.
 
     def note_answer(self, task: Task) -> None:
         if not self._is_stream:
@@ -54,26 +53,29 @@ class Journal:
         else:
             self._answered.append((task.message, 1))
 
-    def note_first_uses(self, task: Task, moved: States) -> None:
+    def note_draws(self, task: Task, moved: States) -> None:
         """Call this before `note_report`."""
-        if self._is_stream or task.id is None or self._rehearsed_paths.issuperset(moved):
+        if self._is_stream or task.id is None or not moved:
             return
+        if self.rehearsals and not next(reversed(self.rehearsals.values())).has_first_use:
+            self.rehearsals.popitem()
         before = {path: self._states[path] for path in moved if path in self._states}
-        new = moved.keys() - self._rehearsed_paths
-        self.rehearsals[next(_rehearsal_ids)] = Rehearsal(task.message[1], before, new)
-        self._rehearsed_paths |= new
+        has_first_use = not self._rehearsed_paths.issuperset(moved)
+        self.rehearsals[next(_rehearsal_ids)] = Rehearsal(task.message[1], before, has_first_use)
+        self._rehearsed_paths.update(moved)
 
     def note_death(self, task_id: int | None) -> bool:
-        """Returns whether that task was a rehearsal. One that has killed twice is given up."""
-        if task_id is None or not (rehearsal := self.rehearsals.get(task_id)):
+        """Returns whether that task was a rehearsal. After two such deaths, all are given up."""
+        if task_id is None or task_id >= SET_UP_TASK:
             return False
-        rehearsal.deaths += 1
-        if rehearsal.deaths > 1:
-            self._rehearsed_paths -= self.rehearsals.pop(task_id).paths
+        self._deaths_in_rehearsal += 1
+        if self._deaths_in_rehearsal > 1:
+            self.rehearsals, self._rehearsed_paths = {}, set()
         return True
 
     def note_report(self, report: Report, is_start: bool) -> None:
         self._states, self._fingerprint = self._states | report.states, report.fingerprint
+        self._deaths_in_rehearsal = 0
         if is_start:
             self._stream_at_start, self._stream_at_end = report.stream, None
         else:

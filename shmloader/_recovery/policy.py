@@ -170,7 +170,7 @@ class Recovery:
         if report:
             for task in answered[-1:]:
                 task.findings = report.findings
-                journal.note_first_uses(task, report.states)
+                journal.note_draws(task, report.states)
             journal.note_report(report, is_start=task_id is None)
 
     def _note_end_of_stream(self, worker: int) -> None:

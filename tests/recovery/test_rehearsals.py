@@ -13,7 +13,7 @@ from support.data import as_is, assert_same
 from support.faults import Faults
 from torch.utils.data import ConcatDataset, Dataset, get_worker_info
 
-from shmloader import make_loader, stats
+from shmloader import WorkerDiedError, make_loader, stats
 
 
 class SeedsOnFirstUse(Dataset):
@@ -104,6 +104,16 @@ class Seeds(Part):
         return self.rng.random()
 
 
+class SeedsTheGlobal(Part):
+    is_seeded = False
+
+    def draw(self, index):
+        if not self.is_seeded:
+            self.is_seeded = True
+            random.seed(get_worker_info().seed + self.first)
+        return random.random()
+
+
 class ChangesItsRows(Part):
     def __init__(self, *args):
         super().__init__(*args)
@@ -138,6 +148,21 @@ def test_a_death_at_any_sample_changes_no_batch(kinds, shuffle, tmp_path):
         faults = Faults(tmp_path, {index: ["kill"]})
         loader = loader_of(kinds, faults, shuffle=shuffle, max_restarts=1)
         assert (list(loader), stats(loader).restarts) == (expected, 1), index
+
+
+@pytest.mark.parametrize("index", [4, 8, 10, 12, 16])
+def test_parts_that_are_read_in_order_may_each_seed_one_generator(index, tmp_path):
+    expected = list(loader_of([SeedsTheGlobal] * 3, Faults(tmp_path), transport="stock"))
+    faults = Faults(tmp_path, {index: ["kill"]})
+    assert list(loader_of([SeedsTheGlobal] * 3, faults, max_restarts=1)) == expected
+
+
+def test_when_every_load_kills_the_rehearsals_are_soon_given_up(tmp_path):
+    plan = {index: [None] * (index < 44) + ["kill"] * 9 for index in range(48)}
+    loader = loader_of([Makes] * 8, Faults(tmp_path, plan), max_restarts=1)
+    with pytest.raises(WorkerDiedError, match="killed a worker twice"):
+        list(loader)
+    assert stats(loader).restarts == 3
 
 
 def test_a_death_in_a_rehearsal_and_one_in_a_later_epoch(tmp_path):
@@ -211,6 +236,22 @@ def test_a_rehearsal_that_does_not_reach_its_generator(kind, tmp_path):
     faults = Faults(tmp_path, {2: ["kill"], 0: [None] * 4 + ["raise"]})
     expected = list(loader_of([kind], Faults(tmp_path), sampler=order, transport="stock"))
     assert list(loader_of([kind], faults, sampler=order, max_restarts=1)) == expected
+
+
+def test_a_generator_for_each_index_in_a_large_dict(tmp_path):
+    class PerIndex(Part):
+        def __len__(self):
+            return 400
+
+        def draw(self, index):
+            rngs = vars(self).setdefault("rngs", {})
+            return rngs.setdefault(index, random.Random(index)).random()
+
+    def run(plan, **options):
+        loader = loader_of([PerIndex], Faults(tmp_path, plan), persistent_workers=True, **options)
+        return [list(loader), list(loader)]
+
+    assert run({380: [None, "kill"]}, max_restarts=1) == run({}, transport="stock")
 
 
 def test_a_generator_that_only_a_rehearsal_has_moved_is_put_back(tmp_path):
