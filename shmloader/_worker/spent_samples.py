@@ -7,8 +7,8 @@ it in again. That is a seventh of a JPEG job's time.
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
-import torch
+from numpy import ndarray
+from torch import Tensor, strided  # By name, as each part of each sample looks them up.
 
 # For smaller samples, keeping them costs more than it saves.
 _LEAST_SAMPLE_BYTES = 64 << 10
@@ -21,7 +21,7 @@ class SpentSamples:
     def keep(self, samples: list[Any], batch_bytes: int) -> None:
         """Call this only if the batch is a copy, which shares no memory with its samples."""
         if batch_bytes >= _LEAST_SAMPLE_BYTES * len(samples):
-            self._memory = [list(_memory_of(sample)) for sample in reversed(samples)]
+            self._memory = [_memory_of((sample,)) for sample in reversed(samples)]
 
     def free_along(self, indices: Iterable[Any]) -> Iterable[Any]:
         return self._freeing(indices) if self._memory else indices
@@ -38,18 +38,18 @@ class SpentSamples:
         return bool(kept)
 
 
-def _memory_of(sample: Any) -> Iterator[object]:
-    """Only plain memory, so that nothing else of the sample's, such as a file, lives longer."""
-    if type(sample) is torch.Tensor:
-        if (
-            sample.is_cpu
-            and sample.layout is torch.strided
-            and sample.untyped_storage().resizable()
-        ):
-            yield sample.untyped_storage()
-    elif type(sample) is np.ndarray:
-        if sample.flags.owndata and not sample.dtype.hasobject:
-            yield sample
-    elif type(sample) in (tuple, list, dict) and len(sample) <= 16:
-        for part in sample.values() if type(sample) is dict else sample:
-            yield from _memory_of(part)
+def _memory_of(parts: Iterable[Any]) -> list[object]:
+    """Only plain memory, so that nothing else of a sample's, such as a file, lives longer."""
+    memory: list[object] = []
+    for part in parts:
+        kind = type(part)
+        if kind is Tensor:
+            is_dense = part.is_cpu and part.layout is strided
+            if is_dense and (storage := part.untyped_storage()).resizable():
+                memory.append(storage)
+        elif kind is ndarray:
+            if part.flags.owndata and not part.dtype.hasobject:
+                memory.append(part)
+        elif kind in (tuple, list, dict) and len(part) <= 16:
+            memory += _memory_of(part.values() if kind is dict else part)
+    return memory
