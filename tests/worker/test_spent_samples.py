@@ -32,3 +32,4 @@ def test_memory_that_leads_to_another_object_is_not_kept():
     (spent := SpentSamples()).keep(samples, MiB)
     del samples, owner, objects
     assert watched() is None
+    assert spent.free()
