@@ -95,7 +95,7 @@ def checksum(batch: list[torch.Tensor]) -> int:
 
 
 class Killer:
-    """Kills the workers of one iterator, from a thread, at any moment of their lives."""
+    """Kills the workers of one iterator, from a thread. A successor first gets to catch up."""
 
     def __init__(self, batches: Any, rng: random.Random, counts: collections.Counter[str]) -> None:
         self.delivered = 0

@@ -19,6 +19,10 @@ from shmloader._worker.sharing import SET_UP_TASK
 _rehearsal_ids = itertools.count(SET_UP_TASK - 1, -1)  # No other task has one of these.
 
 
+def is_rehearsal(task_id: int | None) -> bool:
+    return task_id is not None and task_id < SET_UP_TASK
+
+
 class Rehearsal(NamedTuple):
     indices: Any
     states: States  # Before the task, as its draws may decide which generator it uses.
@@ -39,7 +43,8 @@ class Journal:
         self._fingerprint = 0
         self.rehearsals: dict[int, Rehearsal] = {}  # By task id, oldest first.
         self._rehearsed_paths: set[str] = set()
-        self._deaths_in_rehearsal = 0  # Since the last report.
+        # Each rehearsal and place in it at which a worker has died since the last report.
+        self._deadly: set[tuple[int | None, int]] = set()
 
     def note_answer(self, task: Task) -> None:
         if not self._is_stream:
@@ -64,18 +69,15 @@ class Journal:
         self.rehearsals[next(_rehearsal_ids)] = Rehearsal(task.message[1], before, has_first_use)
         self._rehearsed_paths.update(moved)
 
-    def note_death(self, task_id: int | None) -> bool:
-        """Returns whether that task was a rehearsal. After two such deaths, all are given up."""
-        if task_id is None or task_id >= SET_UP_TASK:
-            return False
-        self._deaths_in_rehearsal += 1
-        if self._deaths_in_rehearsal > 1:
+    def note_death_in_rehearsal(self, task_id: int | None, place: int) -> None:
+        """A second death at one place ends all rehearsals, as the others may well kill too."""
+        if (task_id, place) in self._deadly:
             self.rehearsals, self._rehearsed_paths = {}, set()
-        return True
+        self._deadly.add((task_id, place))
 
     def note_report(self, report: Report, is_start: bool) -> None:
         self._states, self._fingerprint = self._states | report.states, report.fingerprint
-        self._deaths_in_rehearsal = 0
+        self._deadly.clear()
         if is_start:
             self._stream_at_start, self._stream_at_end = report.stream, None
         else:

@@ -18,7 +18,7 @@ from shmloader._pool.sending import send
 from shmloader._pool.supervisor import Echo
 from shmloader._pool.task import Task
 from shmloader._recovery.bad_samples import BadSamples
-from shmloader._recovery.journal import Journal
+from shmloader._recovery.journal import Journal, is_rehearsal
 from shmloader._recovery.log import RecoveryLog
 from shmloader._recovery.messages import BadIndices, Report, Resumption, Spares
 from shmloader._recovery.replay import WorkerRecovery
@@ -29,6 +29,11 @@ from shmloader._worker.sharing import SET_UP_TASK
 
 # The spares are so many indices from each of an epoch's first tasks.
 _SPARES_PER_TASK = 8
+
+_WITHOUT_REHEARSALS = (
+    "\nIt was loading an earlier batch again to restore the random generators, and is the second "
+    "to die there. The next worker goes on without that step, so its random draws may differ."
+)
 
 
 def options_for(wanted: Options, shape: MessageShape, iterator_is_known: bool) -> Options:
@@ -212,18 +217,23 @@ class Recovery:
 
     def _forgive(self, death: Death, process: RingProcess) -> str:
         """Returns why that cannot be done, or ""."""
-        activity = death.activity
+        activity, account = death.activity, death.details
         if activity.task_id in self._suspects and not activity.place:
             # It has tried each sample of that task alone, and has then exited, as it should.
             self._forgiven[death.worker] = process, ""
             self._suspects.remove(activity.task_id)
+            return ""
+        if is_rehearsal(activity.task_id):  # It may be of another epoch, so no budget is for it.
+            journal = self._journals[death.worker]
+            with self._lock:
+                journal.note_death_in_rehearsal(activity.task_id, activity.place)
+                account += "" if journal.rehearsals else _WITHOUT_REHEARSALS
         elif refusal := self._judge(death):
             return refusal
-        else:
-            self._forgiven[death.worker] = process, death.details
-            self._successors.stopwatch.note_death(
-                process.handle.endpoint, activity.indices, self._options.sample_timeout
-            )
+        self._forgiven[death.worker] = process, account
+        self._successors.stopwatch.note_death(
+            process.handle.endpoint, activity.indices, self._options.sample_timeout
+        )
         return ""
 
     def _take_back_from_board(self, worker: int) -> None:
@@ -249,9 +259,6 @@ class Recovery:
 
     def _judge(self, death: Death) -> str:
         """Why the worker may not be replaced, or ""."""
-        with self._lock:
-            if self._journals[death.worker].note_death(death.activity.task_id):
-                return ""  # Those samples may be of another epoch, so no budget is for them.
         most, skips = self._options.max_restarts, self._options.max_bad_samples > 0
         may_restart = self._restarts < most
         samples = self._samples_of(death)

@@ -157,12 +157,22 @@ def test_parts_that_are_read_in_order_may_each_seed_one_generator(index, tmp_pat
     assert list(loader_of([SeedsTheGlobal] * 3, faults, max_restarts=1)) == expected
 
 
-def test_when_every_load_kills_the_rehearsals_are_soon_given_up(tmp_path):
+def test_when_every_load_kills_the_rehearsals_are_soon_given_up(tmp_path, caplog):
     plan = {index: [None] * (index < 44) + ["kill"] * 9 for index in range(48)}
     loader = loader_of([Makes] * 8, Faults(tmp_path, plan), max_restarts=1)
     with pytest.raises(WorkerDiedError, match="killed a worker twice"):
         list(loader)
     assert stats(loader).restarts == 3
+    assert ["draws may differ" in line for line in caplog.messages] == [False, False, True]
+
+
+@pytest.mark.parametrize("rehearsed", [(0, 1), (1, 6), (0, 5, 6)])
+def test_deaths_at_different_samples_of_the_rehearsals_change_no_batch(rehearsed, tmp_path):
+    order = [0, 1, 2, 3, 4, 5, 6, 7, 8, 12, 9, 13, 10, 14]
+    expected = list(loader_of([Makes] * 3, Faults(tmp_path), sampler=order, transport="stock"))
+    plan = {8: ["kill"]} | {index: [None, "kill"] for index in rehearsed}
+    loader = loader_of([Makes] * 3, Faults(tmp_path, plan), sampler=order, max_restarts=1)
+    assert (list(loader), stats(loader).restarts) == (expected, len(plan))
 
 
 def test_a_death_in_a_rehearsal_and_one_in_a_later_epoch(tmp_path):
