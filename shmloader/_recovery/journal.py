@@ -17,6 +17,8 @@ from shmloader._recovery.stream_state import SavedStream
 from shmloader._worker.sharing import SET_UP_TASK
 
 _rehearsal_ids = itertools.count(SET_UP_TASK - 1, -1)  # No other task has one of these.
+# Unrelated deaths seldom come so many in a row. Each costs a restart that no budget pays for.
+_MOST_DEATHS_IN_REHEARSAL = 5
 
 
 def is_rehearsal(task_id: int | None) -> bool:
@@ -43,8 +45,7 @@ class Journal:
         self._fingerprint = 0
         self.rehearsals: dict[int, Rehearsal] = {}  # By task id, oldest first.
         self._rehearsed_paths: set[str] = set()
-        # Each rehearsal and place in it at which a worker has died since the last report.
-        self._deadly: set[tuple[int | None, int]] = set()
+        self._deaths_in_rehearsal = 0  # Since the last report.
 
     def note_answer(self, task: Task) -> None:
         if not self._is_stream:
@@ -69,15 +70,14 @@ class Journal:
         self.rehearsals[next(_rehearsal_ids)] = Rehearsal(task.message[1], before, has_first_use)
         self._rehearsed_paths.update(moved)
 
-    def note_death_in_rehearsal(self, task_id: int | None, place: int) -> None:
-        """A second death at one place ends all rehearsals, as the others may well kill too."""
-        if (task_id, place) in self._deadly:
+    def note_death_in_rehearsal(self) -> None:
+        self._deaths_in_rehearsal += 1
+        if self._deaths_in_rehearsal >= _MOST_DEATHS_IN_REHEARSAL:
             self.rehearsals, self._rehearsed_paths = {}, set()
-        self._deadly.add((task_id, place))
 
     def note_report(self, report: Report, is_start: bool) -> None:
         self._states, self._fingerprint = self._states | report.states, report.fingerprint
-        self._deadly.clear()
+        self._deaths_in_rehearsal = 0
         if is_start:
             self._stream_at_start, self._stream_at_end = report.stream, None
         else:

@@ -31,8 +31,8 @@ from shmloader._worker.sharing import SET_UP_TASK
 _SPARES_PER_TASK = 8
 
 _WITHOUT_REHEARSALS = (
-    "\nIt was loading an earlier batch again to restore the random generators, and is the second "
-    "to die there. The next worker goes on without that step, so its random draws may differ."
+    "\nSeveral workers in a row have died while loading earlier batches again, which restores the "
+    "random generators. The next one goes on without that step, so its random draws may differ."
 )
 
 
@@ -226,7 +226,7 @@ class Recovery:
         if is_rehearsal(activity.task_id):  # It may be of another epoch, so no budget is for it.
             journal = self._journals[death.worker]
             with self._lock:
-                journal.note_death_in_rehearsal(activity.task_id, activity.place)
+                journal.note_death_in_rehearsal()
                 account += "" if journal.rehearsals else _WITHOUT_REHEARSALS
         elif refusal := self._judge(death):
             return refusal

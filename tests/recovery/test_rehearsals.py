@@ -162,17 +162,17 @@ def test_when_every_load_kills_the_rehearsals_are_soon_given_up(tmp_path, caplog
     loader = loader_of([Makes] * 8, Faults(tmp_path, plan), max_restarts=1)
     with pytest.raises(WorkerDiedError, match="killed a worker twice"):
         list(loader)
-    assert stats(loader).restarts == 3
-    assert ["draws may differ" in line for line in caplog.messages] == [False, False, True]
+    assert stats(loader).restarts == 6
+    assert ["draws may differ" in line for line in caplog.messages] == [False] * 5 + [True]
 
 
-@pytest.mark.parametrize("rehearsed", [(0, 1), (1, 6), (0, 5, 6)])
-def test_deaths_at_different_samples_of_the_rehearsals_change_no_batch(rehearsed, tmp_path):
+@pytest.mark.parametrize("rehearsed", [(0, 1), (6, 6), (0, 5, 5, 6)])
+def test_a_few_deaths_in_the_rehearsals_change_no_batch(rehearsed, tmp_path):
     order = [0, 1, 2, 3, 4, 5, 6, 7, 8, 12, 9, 13, 10, 14]
     expected = list(loader_of([Makes] * 3, Faults(tmp_path), sampler=order, transport="stock"))
-    plan = {8: ["kill"]} | {index: [None, "kill"] for index in rehearsed}
+    plan = {8: ["kill"]} | {it: [None] + ["kill"] * rehearsed.count(it) for it in rehearsed}
     loader = loader_of([Makes] * 3, Faults(tmp_path, plan), sampler=order, max_restarts=1)
-    assert (list(loader), stats(loader).restarts) == (expected, len(plan))
+    assert (list(loader), stats(loader).restarts) == (expected, 1 + len(rehearsed))
 
 
 def test_a_death_in_a_rehearsal_and_one_in_a_later_epoch(tmp_path):
@@ -208,7 +208,7 @@ def test_a_sample_that_has_gone_bad_since_does_not_end_the_epoch(at_once, tmp_pa
     dataset = (Whole if at_once else Part)(faults, 0)
     loader = make_loader(dataset, 2, num_workers=1, max_bad_samples=1)
     assert [batch[0].tolist() for batch in loader] == [[0, 1], [2, 3], [5, 5]]
-    assert ([sample.index for sample in stats(loader).bad_samples], faults.loads(1)) == ([4], 3)
+    assert ([sample.index for sample in stats(loader).bad_samples], faults.loads(1)) == ([4], 6)
 
 
 class MakesAfterReading(Makes):
