@@ -122,16 +122,24 @@ def long_row(index):
     return pattern(index, 512 * KiB)
 
 
-def slow_image(index):
-    sample = image(index)
-    time.sleep(0.004)
-    return sample
-
-
 def slow_loading(run):
-    """The trainer is always waiting, so stock has few batches at any moment."""
+    """The trainer is always waiting, so stock has few batches at any moment.
+
+    A busy host would hold up the trainer or one worker, and each run would then have its own peak.
+    So the two workers end their batches together, once the trainer is done with the last two.
+    """
+    done, together = multiprocessing.Semaphore(2), multiprocessing.Barrier(2)
+
+    def slow_image(index):
+        time.sleep(0.004)
+        if index % 64 == 63:
+            done.acquire()
+            together.wait()
+        return image(index)
+
     for batch in run.counted_loader(slow_image, 12, 64, persistent_workers=True):
         run.note(batch)
+        done.release()
     run.finish()
 
 
