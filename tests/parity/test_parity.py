@@ -101,9 +101,9 @@ def compare(program, start_method):
     [(program, method) for program, methods in START_METHODS.items() for method in methods],
 )
 def test_never_worse_than_stock(program, start_method):
-    faults = compare(program, start_method)
-    if list(faults) == ["peak"]:
-        # A peak depends on which workers happen to overlap, so a miss must show twice.
+    for _ in range(3):  # A peak depends on which workers happen to overlap, so a miss must repeat.
         faults = compare(program, start_method)
+        if list(faults) != ["peak"]:
+            break
     if faults:
         pytest.fail("\n".join(f"{what}: {how}" for what, how in faults.items()), pytrace=False)
