@@ -226,14 +226,15 @@ class Jitter:
 
 
 class MakesOutOfSight(Part):
-    """The generator goes into a slot, where only a later search finds it."""
+    """The generator goes into a slot, where the search that a later batch sets off finds it."""
 
     def __init__(self, *args):
         super().__init__(*args)
         self.jitter = Jitter()
 
     def draw(self, index):
-        time.sleep(0.01 * (index != 4))
+        if index == 1:
+            self.new_attribute = []
         if index in (4, 5):
             self.jitter.rng = self.jitter.rng or random.Random(1)
             return self.jitter.rng.random()
